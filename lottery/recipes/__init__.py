@@ -1,0 +1,6 @@
+"""The papers' data sets, models and settings. Needs the `recipes` extra."""
+
+from lottery.recipes._data import Dataset, Examples, load_dataset
+from lottery.recipes._ptb import Corpus, load_ptb
+
+__all__ = ["Corpus", "Dataset", "Examples", "load_dataset", "load_ptb"]
