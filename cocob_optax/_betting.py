@@ -1,0 +1,180 @@
+"""The game that every coin-betting optimizer plays, one gambler to a weight.
+
+A gambler's coin is the negative gradient divided by a scale L, and its bet is the weight's
+distance from its anchor. The optimizers differ only in their `Strategy`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from cocob_optax._trees import PyTree, accumulators, require_params
+
+
+class BettingState(NamedTuple):
+    """The state of a coin-betting optimizer. All but `count` are shaped like the parameters.
+
+    The last three are in units of `scale`, so no size of gradient can overflow or flush them.
+    """
+
+    count: Array
+    anchor: PyTree  # w1: the weights at the first update
+    scale: PyTree  # L
+    coin_sum: PyTree  # theta / L
+    abs_coin_sum: PyTree  # (sum of |c|) / L
+    wealth: PyTree  # (L + reward) / L
+
+
+class Gambler(NamedTuple):
+    """All that is known about one leaf during a step."""
+
+    anchor: Array
+    scale: Array
+    coin_sum: Array
+    abs_coin_sum: Array
+    wealth: Array
+    count: Array
+    param: Array
+    raw_grad: Array
+    setting: Array  # the strategy's own number: alpha, or the bound
+    weight_decay: Array | None
+
+    def widen(self, x: Any) -> Array:
+        return jnp.asarray(x).astype(self.wealth.dtype)
+
+    @property
+    def grad(self) -> Array:
+        if self.weight_decay is None:
+            return self.widen(self.raw_grad)
+        return self.widen(self.raw_grad) + self.widen(self.weight_decay) * self.widen(self.param)
+
+
+class Strategy(NamedTuple):
+    next_scale: Callable[[Gambler], Array]
+    fraction: Callable[[Gambler], Array]  # the signed share of its wealth that a gambler bets
+    # (gambler, winnings, the most that its bet could lose, old scale / new scale) -> wealth
+    settle: Callable[[Gambler, Array, Array, Array], Array]
+
+
+def betting_optimizer(
+    strategy: Strategy,
+    setting: PyTree,
+    *,
+    initial_wealth: jax.typing.ArrayLike = 1.0,
+    weight_decay: Callable[[PyTree], PyTree] = lambda params: None,
+) -> optax.GradientTransformationExtraArgs:
+    """`setting`, and what `weight_decay` returns, are prefixes of the parameter tree."""
+
+    def init(params: PyTree) -> BettingState:
+        zeros = (accumulators(params) for _ in range(4))
+        return BettingState(jnp.zeros((), jnp.int32), *zeros, accumulators(params, initial_wealth))
+
+    def update(
+        updates: PyTree, state: BettingState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, BettingState]:
+        require_params(params, "A coin-betting optimizer")
+        settings = _per_leaf(setting, params)
+        return _step(
+            strategy, updates, state, params, settings, _per_leaf(weight_decay(params), params)
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
+
+
+def _per_leaf(prefix: PyTree, params: PyTree) -> list[Any]:
+    values, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
+    subtrees = structure.flatten_up_to(params)
+    return [
+        value for value, tree in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(tree)
+    ]
+
+
+# Compiled here so that a call outside jit does not compile its conditionals each time.
+@functools.partial(jax.jit, static_argnums=0)
+def _step(
+    strategy: Strategy,
+    grads: PyTree,
+    state: BettingState,
+    params: PyTree,
+    settings: list[Array],
+    weight_decays: list[Array | None],
+) -> tuple[PyTree, BettingState]:
+    param_leaves, structure = jax.tree.flatten(params)
+    grad_leaves = structure.flatten_up_to(grads)
+    count = state.count
+    columns = {name: structure.flatten_up_to(getattr(state, name)) for name in state._fields[1:]}
+
+    def each_gambler(rule: Callable[[Strategy, Gambler], Array]) -> list[Array]:
+        rows = zip(
+            *columns.values(), param_leaves, grad_leaves, settings, weight_decays, strict=True
+        )
+        return [rule(strategy, Gambler(*row[:5], count, *row[5:])) for row in rows]
+
+    # Anchoring at the first update, not in `init`, keeps weights that were loaded in between.
+    columns["anchor"] = lax.cond(
+        count == 0, lambda: each_gambler(lambda _, g: g.widen(g.param)), lambda: columns["anchor"]
+    )
+
+    # XLA's CPU compiler copies any buffer that one fusion reads and another overwrites. A chain
+    # of conditionals, always taken, orders the writes so that each is made in place. Elsewhere
+    # the predicate is a constant, which leaves the compiler free to fuse the whole step.
+    taken = lax.platform_dependent(cpu=lambda: count >= 0, default=lambda: jnp.array(True))
+    for name, rule in _RULES.items():
+        taken, columns[name] = lax.cond(
+            taken,
+            lambda rule=rule: (True, each_gambler(rule)),
+            lambda name=name: (False, columns[name]),
+        )
+
+    count = jnp.asarray(optax.safe_increment(count))
+    new_state = BettingState(count, *map(structure.unflatten, columns.values()))
+    return structure.unflatten(each_gambler(_update)), new_state
+
+
+def _toss(strategy: Strategy, gambler: Gambler) -> tuple[Array, Array]:
+    """This step's coin, and the factor that takes the sums to the new scale."""
+    scale = strategy.next_scale(gambler)
+    scale = jnp.where(scale == 0, 1, scale)
+    return jnp.clip(-gambler.grad / scale, -1, 1), gambler.scale / scale
+
+
+def _next_wealth(strategy: Strategy, gambler: Gambler) -> Array:
+    coin, rescale = _toss(strategy, gambler)
+    bet = strategy.fraction(gambler) * gambler.wealth
+    # The stake is where the weight really is: a projection may have refused the bet.
+    weight = gambler.widen(gambler.param)
+    stake = weight - gambler.anchor
+    if gambler.param.dtype != weight.dtype:
+        # But rounding to 16 bits is no refusal, or a large weight could never start to move.
+        rounding = float(jnp.finfo(gambler.param.dtype).eps) * jnp.abs(weight)
+        stake = jnp.where(jnp.abs(stake - bet) <= rounding, bet, stake)
+    return strategy.settle(gambler, coin * stake, jnp.abs(coin * bet), rescale)
+
+
+def _next_coin_sum(strategy: Strategy, gambler: Gambler) -> Array:
+    coin, rescale = _toss(strategy, gambler)
+    return gambler.coin_sum * rescale + coin
+
+
+def _next_abs_coin_sum(strategy: Strategy, gambler: Gambler) -> Array:
+    coin, rescale = _toss(strategy, gambler)
+    return gambler.abs_coin_sum * rescale + jnp.abs(coin)
+
+
+# In this order, each rule reads only fields that still hold the last step's values.
+_RULES: dict[str, Callable[[Strategy, Gambler], Array]] = {
+    "wealth": _next_wealth,
+    "coin_sum": _next_coin_sum,
+    "abs_coin_sum": _next_abs_coin_sum,
+    "scale": lambda strategy, gambler: strategy.next_scale(gambler),
+}
+
+
+def _update(strategy: Strategy, gambler: Gambler) -> Array:
+    bet = strategy.fraction(gambler) * gambler.wealth
+    return (gambler.anchor - gambler.widen(gambler.param) + bet).astype(gambler.param.dtype)
