@@ -1,6 +1,7 @@
 """Classification data sets, by name or by path."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,6 +61,15 @@ def _read_folder(root: Path) -> RawSplits:
     raise FileNotFoundError(f"There is no data set in {root}. {_CHOICES}")
 
 
+def _read_download(name: str) -> RawSplits:
+    if name != "cifar10":
+        return _read_folder(download(name))
+    # Unpacked files have no checksums, so keeping them would let a damaged one stay for good.
+    with tempfile.TemporaryDirectory() as unpacked:
+        download(name, unpack_into=unpacked)
+        return _read_folder(Path(unpacked))
+
+
 def _read_path(path: Path) -> RawSplits:
     if path.is_dir():
         return _read_folder(path)
@@ -97,8 +107,8 @@ def load_dataset(source: str | os.PathLike[str]) -> Dataset:
     """
     if source == "digits":
         return _load_digits()
-    path = download(str(source)) if source in _DOWNLOADED else Path(source).expanduser()
-    splits = _read_path(path)
+    is_name = source in _DOWNLOADED
+    splits = _read_download(str(source)) if is_name else _read_path(Path(source).expanduser())
     dataset = Dataset(**{split: _to_examples(*arrays) for split, arrays in splits.items()})
     for inputs, _ in splits.values():
         check_alike(splits["train"][0], inputs)

@@ -43,16 +43,16 @@ DOWNLOADS = {
 }
 
 
-def download(name: str) -> Path:
+def download(name: str, unpack_into: str | None = None) -> Path:
     """The cache folder that holds the named data set, after fetching whatever it lacks."""
     import pooch
 
     folder = Path(pooch.os_cache("cocob-optax")) / name
     base_url, md5_by_file = DOWNLOADS[name]
+    unpack = pooch.Untar(extract_dir=unpack_into) if unpack_into else None
+    fix = "Try again, or get the data set another way and give its folder instead of its name."
     for file, md5 in md5_by_file.items():
         url = base_url + file
-        unpack = pooch.Untar(extract_dir="unpacked") if file.endswith(".tar.gz") else None
-        fix = "Try again, or get the data set another way and give its folder instead of its name."
         try:
             pooch.retrieve(url, f"md5:{md5}", fname=file, path=folder, processor=unpack)
         except ValueError as error:
