@@ -1,0 +1,146 @@
+"""Settings that are code or data, as numbers that a run folder can store and compare.
+
+Functions are known by what they compute, not by their text or compiled form, so a renamed
+function or a newer JAX still resumes a run.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from cocob_optax._trees import PyTree, leaves_by_path, path_name
+from lottery._batches import Arrays, Batches, Stream
+from lottery._loss import Loss
+from lottery._training import Training
+
+_PROBE = "probe"  # marks numbers that may differ by rounding
+_TOLERANCE = 1e-3
+
+
+def differences(saved: dict[str, Any], given: dict[str, Any], prefix: str = "") -> list[str]:
+    """A phrase for each setting that differs."""
+    found = []
+    for name in {**saved, **given}:
+        old, new = saved.get(name), given.get(name)
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            if old != new:
+                found.append(f"{prefix}{name} was {_shown(old)} and is now {_shown(new)}")
+        elif _PROBE not in old.keys() & new.keys():
+            found += differences(old, new, f"{prefix}{name}: ")[:3]
+        elif not _close(old[_PROBE], new[_PROBE]):
+            found.append(f"{prefix}{name} behaves differently")
+    return found
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else "given" if isinstance(value, dict) else repr(value)
+
+
+def _close(a: list, b: list) -> bool:
+    return np.shape(a) == np.shape(b) and np.allclose(a, b, _TOLERANCE, atol=0, equal_nan=True)
+
+
+def of_shapes(tree: PyTree) -> dict[str, str]:
+    return {
+        path_name(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves_by_path(tree).items()
+    }
+
+
+def of_function(function: Callable) -> str:
+    """Only its name: there is no cheap way to try a whole training function."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def of_training(training: Training, params: PyTree, state: PyTree) -> dict[str, Any]:
+    data = training.train_data
+    return {
+        "batch_size": data.batch_size if isinstance(data, Arrays) else None,
+        "eval_every": training.eval_every,
+        "train_data": _of_data([data.tree] if isinstance(data, Arrays) else data),
+        "validation_data": _of_data(training.validation),
+        "test_data": training.test and _of_data(training.test),
+        "loss": _of_loss(training.loss, params, state, next(iter(training.validation))),
+        "optimizer": _of_optimizer(
+            training.optimizer, training.eval_params, params, training.steps
+        ),
+    }
+
+
+def _of_data(batches: Batches) -> str:
+    if isinstance(batches, Stream):
+        return "a stream"  # which may be shuffled, endless or slow to read
+    checksums: dict[int, int] = {}  # one a leaf, so that they do not depend on the batch size
+    for batch in batches:
+        for i, x in enumerate(jax.tree.leaves(batch)):
+            checksums[i] = zlib.crc32(np.ascontiguousarray(x).view(np.uint8), checksums.get(i, 0))
+    return "crc32 " + " ".join(f"{checksum:08x}" for checksum in checksums.values())
+
+
+def of_values(tree: PyTree) -> dict[str, list]:
+    """Each leaf's total size and its first entry."""
+    leaves = [np.asarray(x, float).ravel() for x in jax.tree.leaves(tree) if jnp.size(x)]
+    return {_PROBE: [[np.abs(x).sum(), x[0]] for x in leaves]}
+
+
+def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[str, list]:
+    """Its value and the size of its gradient, on a made-up batch shaped like `batch`."""
+
+    def made_up(x: Array) -> np.ndarray:
+        ramp = (np.arange(x.size) % 17 / 16).reshape(x.shape)
+        return (ramp if jnp.issubdtype(x.dtype, jnp.floating) else np.ones(x.shape)).astype(x.dtype)
+
+    @jax.jit
+    def probe(params: PyTree, state: PyTree, batch: PyTree) -> list[Array]:
+        value, grads = jax.value_and_grad(
+            lambda p: loss(p, batch, state, jax.random.key(0), True)[0]
+        )(params)
+        return [value, sum(jnp.abs(g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads))]
+
+    with jax.default_matmul_precision("highest"):
+        return {_PROBE: [float(x) for x in probe(params, state, jax.tree.map(made_up, batch))]}
+
+
+def _of_optimizer(
+    optimizer: optax.GradientTransformation, eval_params: Callable, params: PyTree, steps: int
+) -> dict[str, list]:
+    """How far it steps, in each part of a whole schedule, on a miniature of the model."""
+    # Zero shows weight decay, the small gradient an epsilon, and the large one any clipping.
+    gradient_sizes = np.array([0, 1e-6, 1, 1e3], np.float32)
+    part_ends = np.unique([1, 10, 100, *np.linspace(0, steps, 9).astype(int)[1:]])
+    tx = optax.with_extra_args_support(optimizer)
+
+    def probe(weights: PyTree) -> list[Array]:
+        def by_gradient_size(tree: PyTree) -> Array:
+            rows = (jnp.pad(jnp.abs(x).ravel(), (0, 4))[:4] for x in jax.tree.leaves(tree))
+            return jnp.stack([row.astype(jnp.float32) for row in rows]).sum(0)
+
+        def step(i: Array, carry: tuple) -> tuple:
+            state, totals = carry
+            wobble = (i % 7 - 2).astype(jnp.float32)
+            grads = jax.tree.map(
+                lambda w: jnp.resize(gradient_sizes * wobble, w.shape).astype(w.dtype), weights
+            )
+            # The weights stay put, so that rounding cannot grow into a difference.
+            updates, state = tx.update(grads, state, weights, value=jnp.float32(1))
+            return state, totals.at[jnp.searchsorted(part_ends, i, "right")].add(
+                by_gradient_size(updates)
+            )
+
+        start = (tx.init(weights), jnp.zeros((len(part_ends), 4), jnp.float32))
+        state, totals = jax.lax.fori_loop(0, steps, step, start)
+        return [totals, by_gradient_size(eval_params(state, weights))]
+
+    miniature = jax.tree.map(lambda w: np.ones((2,) * w.ndim, np.float32), params)
+    try:
+        return {_PROBE: np.vstack(jax.jit(probe)(miniature)).tolist()}
+    except (TypeError, ValueError):
+        # It needs the real shapes or a loss to call, as a line search does. Know it by its state.
+        state = jax.eval_shape(tx.init, params)
+        return {_PROBE: [len(jax.tree.leaves(state))]}

@@ -1,0 +1,173 @@
+"""Training under a mask, which lives in the optimizer's state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from cocob_optax._trees import PyTree, find_nodes, leaves_by_path, map_by_path, require_params
+from lottery._masks import apply_mask, matched_masks
+
+
+class MaskState(NamedTuple):
+    mask: PyTree
+    inner_state: PyTree
+
+
+def masked(
+    inner: optax.GradientTransformation, mask: PyTree
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps any optimizer so that pruned weights stay exactly zero.
+
+    `inner` sees masked gradients and parameters. A pruned weight's update is `-params`, so it
+    is zero after one step even if it was never zeroed. Put the whole chain inside.
+
+    `mask` is only the first mask: `rewind` puts later ones in the state, so that one compiled
+    step serves every round.
+
+    >>> params = {"kernel": jnp.array([[1.0, 1.0]])}
+    >>> tx = masked(optax.sgd(0.5), {"kernel": jnp.array([[True, False]])})
+    >>> updates, state = tx.update(params, tx.init(params), params)
+    >>> optax.apply_updates(params, updates)["kernel"].tolist()
+    [[0.5, 0.0]]
+    """
+    inner = optax.with_extra_args_support(inner)
+
+    def init(params: PyTree) -> MaskState:
+        own_mask = _copy_for(params, mask)
+        return MaskState(own_mask, inner.init(apply_mask(params, own_mask)))
+
+    def update(
+        updates: PyTree, state: MaskState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, MaskState]:
+        require_params(params, "lottery.masked")
+        grads = _where_pruned(lambda w: 0, state.mask, updates, params)
+        updates, inner_state = inner.update(
+            grads, state.inner_state, apply_mask(params, state.mask), **extra_args
+        )
+        updates = _where_pruned(jnp.negative, state.mask, updates, params)
+        return updates, MaskState(state.mask, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
+
+
+def get_mask(opt_state: PyTree) -> PyTree:
+    """The mask that an optimizer state holds, however deep in chains and wrappers."""
+    masks = [state.mask for state in _mask_states(opt_state)]
+
+    def first_present(*parts: Any) -> Any:
+        # Under optax.partition each state holds only its own leaves' masks.
+        return next((part for part in parts if not _is_hole(part)), None)
+
+    return jax.tree.map(first_present, *masks, is_leaf=lambda node: node is None or _is_hole(node))
+
+
+def rewind(
+    saved_params: PyTree, mask: PyTree, tx: optax.GradientTransformation, *, step: int = 0
+) -> tuple[PyTree, PyTree]:
+    """Masked copies of `saved_params`, and a fresh state of `tx` that holds `mask`.
+
+    Both are safe to donate.
+
+    Args:
+        saved_params: The weights to go back to.
+        mask: The new mask.
+        tx: An optimizer made with `masked`, for any mask of this model.
+        step: For late rewinding, the step at which the weights were saved. Schedules move on to
+            it; momentum, bias correction and the like start afresh.
+    """
+    if step < 0:
+        raise ValueError(f"step must be zero or positive, but is {step}.")
+    params = jax.tree.map(jnp.array, apply_mask(saved_params, mask))
+    opt_state = jax.tree.map(jnp.array, tx.init(params))
+    _mask_states(opt_state)
+
+    def with_new_mask(state: MaskState) -> MaskState:
+        old = leaves_by_path(state.mask, is_leaf=lambda node: node is None)
+        new = leaves_by_path(mask)
+        own = jax.tree.unflatten(
+            jax.tree.structure(state.mask, is_leaf=lambda node: node is None),
+            [jnp.array(new[path]) if path in new else None for path in old],
+        )
+        return state._replace(mask=own)
+
+    opt_state = _map_nodes(lambda node: isinstance(node, MaskState), with_new_mask, opt_state)
+    if step and any(map(_is_schedule, jax.tree.leaves(opt_state, _is_schedule))):
+        schedules = iter(_schedules_after(tx, params, opt_state, step))
+        opt_state = _map_nodes(_is_schedule, lambda _: next(schedules), opt_state)
+    return params, opt_state
+
+
+def _where_pruned(
+    fill: Callable[[Array], Any], mask: PyTree, updates: PyTree, params: PyTree
+) -> PyTree:
+    """Sets the pruned entries of `updates` to `fill(params)`."""
+    keep = matched_masks(updates, mask)
+
+    def step(updates: PyTree, params: PyTree) -> PyTree:
+        weights = leaves_by_path(params)
+        return map_by_path(lambda path, u: _select(keep[path], u, fill(weights[path])), updates)
+
+    routed = optax.masked(optax.stateless(step), map_by_path(lambda path, _: path in keep, updates))
+    return routed.update(updates, routed.init(params), params)[0]
+
+
+def _select(keep: Array, update: Array, fill: Any) -> Array:
+    # Promote rather than round: a rounded `-params` would not cancel the weight.
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.where(keep, update, fill)
+
+
+def _copy_for(params: PyTree, mask: PyTree) -> PyTree:
+    """A copy of the mask (states get donated) in the containers that `params` uses."""
+    weights = leaves_by_path(params, is_leaf=_is_hole)
+    # Leaves that optax.partition gave to another optimizer are holes. optax.tree_map_params
+    # passes a placeholder with no leaves at all.
+    holes = [path for path, w in weights.items() if _is_hole(w)] if weights else [()]
+    own = map_by_path(
+        lambda path, keep: None if any(path[: len(hole)] == hole for hole in holes) else keep, mask
+    )
+    keep = matched_masks(params, own)
+    return map_by_path(lambda path, _: jnp.array(keep[path]) if path in keep else None, params)
+
+
+def _mask_states(opt_state: PyTree) -> list[MaskState]:
+    states = find_nodes(opt_state, MaskState)
+    if not states:
+        raise ValueError("This optimizer holds no mask. Build it with lottery.masked(inner, mask).")
+    return states
+
+
+def _is_hole(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def _is_schedule(node: Any) -> bool:
+    # Optax has one such state each for rates, injected hyperparameters and weight decay.
+    return "Schedule" in type(node).__name__ and getattr(node, "_fields", ()) == ("count",)
+
+
+def _map_nodes(matches: Callable[[Any], bool], function: Callable, tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda node: function(node) if matches(node) else node, tree, is_leaf=matches
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _schedules_after(
+    tx: optax.GradientTransformation, params: PyTree, opt_state: PyTree, steps: int
+) -> list[Any]:
+    """The schedules' states after some updates. The compiler drops the rest of the work.
+
+    Setting their counts would be wrong under wrappers such as `optax.MultiSteps`.
+    """
+    update = optax.with_extra_args_support(tx).update
+    zeros = optax.tree.zeros_like(params)
+    opt_state = jax.lax.fori_loop(
+        0, steps, lambda _, state: update(zeros, state, params, value=jnp.zeros(()))[1], opt_state
+    )
+    return list(filter(_is_schedule, jax.tree.leaves(opt_state, _is_schedule)))

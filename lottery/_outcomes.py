@@ -1,0 +1,73 @@
+"""Checks on what a training function returns, before the search builds on it."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cocob_optax._trees import PyTree, leaves_by_path, path_name
+from lottery._jobs import DivergedError, Job, Trained
+from lottery._masks import matched_masks
+from lottery._results import Result
+from lottery._stores import Address
+from lottery._summary import summary
+
+
+def checked_outcome(
+    trained: Trained, job: Job, mask: PyTree, like: tuple[PyTree, PyTree]
+) -> Trained:
+    if not isinstance(trained, Trained):
+        raise ValueError(
+            f"The training function returned a {type(trained).__name__}. "
+            "Return lottery.Trained(params, state, metrics)."
+        )
+    for name, tree, expected in zip(
+        ("params", "state"), (trained.params, trained.state), like, strict=True
+    ):
+        got, wanted = (
+            {p: jnp.shape(x) for p, x in leaves_by_path(t).items()} for t in (tree, expected)
+        )
+        for path, _ in got.items() ^ wanted.items():
+            raise ValueError(
+                f"Training must return {name} shaped as `init` made it, but {path_name(path)} is "
+                f"{got.get(path, 'absent')} where it was {wanted.get(path, 'absent')}."
+            )
+    weights = leaves_by_path(trained.params)
+    finite, leaked = jax.device_get(_inspect(weights, matched_masks(trained.params, mask)))
+    for path in weights:
+        if not finite[path]:
+            raise DivergedError(
+                f"Training diverged in {job}: {path_name(path)} holds NaN or infinite weights. "
+                "Look for NaNs in the data, and lower the learning rate if there is one."
+            )
+        if leaked.get(path):
+            raise ValueError(
+                f"Training in {job} left pruned weights of {path_name(path)} non-zero. "
+                "Wrap the optimizer: lottery.masked(optimizer, job.mask)."
+            )
+    return trained
+
+
+def to_result(address: Address, mask: PyTree, trained: Trained) -> Result:
+    for name in trained.metrics:
+        # These become column names, and a spreadsheet would run one that starts with "=".
+        if not re.match(r"\w", name) or name in (*Address._fields, "remaining"):
+            raise ValueError(
+                f"A metric cannot be named {name!r}. Start its name with a letter or digit, and "
+                "leave trial, branch, level and remaining to the search."
+            )
+    counts = summary(mask)
+    return Result(
+        **address._asdict(),
+        remaining=counts.remaining,
+        metrics={name: np.asarray(value).item() for name, value in trained.metrics.items()},
+        curves={name: np.asarray(values).tolist() for name, values in trained.curves.items()},
+        leaves={name: list(count) for name, count in counts.leaves.items()},
+    )
+
+
+@jax.jit
+def _inspect(weights: dict, masks: dict) -> tuple[dict, dict]:
+    finite = {path: jnp.isfinite(w).all() for path, w in weights.items()}
+    return finite, {path: jnp.any(~keep & (weights[path] != 0)) for path, keep in masks.items()}

@@ -1,0 +1,239 @@
+"""A run folder: finished trainings on disk, safe against a kill or a full disk at any moment.
+
+A training counts as finished once its result.json exists. That file is written last, and by an
+atomic rename. docs/run-folders.md gives the format.
+"""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import json
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from cocob_optax._trees import PyTree
+from lottery._fingerprints import differences
+from lottery._results import Level, Result
+from lottery._stores import Address, HostWeights, template, weights_from_host
+
+FORMAT_VERSION = 1
+_MANIFEST = "run.json"
+_LOCK = ".lock"
+_PARTIAL = ".partial"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self._saving = threading.Lock()
+        self._rows: dict[Address, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def writing(self, settings: dict[str, Any], plan: dict[str, Any]) -> Iterator[None]:
+        """Starts or resumes a run with these settings, and holds the folder's lock."""
+        import filelock
+
+        _checkpointer()  # a missing Orbax should stop the run before its first training
+        self.path.mkdir(parents=True, exist_ok=True)
+        names = {entry.name for entry in self.path.iterdir()}
+        if _MANIFEST not in names and names - {_LOCK, _MANIFEST + _PARTIAL}:
+            raise FileExistsError(
+                f"{self.path} holds other files and is not a run folder. Choose a new or empty folder."
+            )
+        try:
+            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
+        except filelock.Timeout:
+            raise BlockingIOError(
+                f"Another process is running a search in {self.path}. Wait for it, or choose another folder."
+            ) from None
+        with lock:
+            if (self.path / _MANIFEST).exists():
+                saved = self.manifest()["settings"]
+                if changed := differences(saved, json.loads(_to_json(settings))):
+                    raise ValueError(
+                        f"{self.path} holds a run with other settings: {'; '.join(changed)}. "
+                        "Repeat its settings to resume it, or choose another folder."
+                    )
+                settings = saved
+            manifest = {"format": FORMAT_VERSION, "settings": settings, "plan": plan}
+            _write_atomically(
+                self.path / _MANIFEST, _to_json(manifest | {"finished": False}, indent=1)
+            )
+            self._update_table(self.results())  # a kill may have come between a result and its row
+            yield
+            _write_atomically(
+                self.path / _MANIFEST, _to_json(manifest | {"finished": True}, indent=1)
+            )
+
+    def manifest(self) -> dict[str, Any]:
+        if not (self.path / _MANIFEST).is_file():
+            raise FileNotFoundError(
+                f"{self.path} is not a run folder, as it has no {_MANIFEST}. "
+                "Pass the folder that a search had as its `out`."
+            )
+        manifest = _read_json(self.path / _MANIFEST, "format")
+        if manifest["format"] != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format {manifest['format']!r}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade cocob-optax."
+            )
+        return manifest
+
+    def results(self, trial: int | str = "*", level: int | str = "*") -> list[Result]:
+        files = self.path.glob(f"trial_{trial}/level_{level}/*/result.json")
+        return sorted(map(_read_result, files), key=lambda r: _order(r.trial, r.level, r.branch))
+
+    def result(self, address: Address) -> Result | None:
+        file = self._folder(address) / "result.json"
+        return _read_result(file) if file.exists() else None
+
+    def weights(self, address: Address) -> HostWeights:
+        folder = self._folder(address)
+        paths = _read_json(folder / "result.json", "arrays")["arrays"]
+        try:
+            checkpointer = _checkpointer()
+            arrays = checkpointer.restore(folder / "weights")
+        except Exception as error:
+            raise ValueError(
+                f"{folder / 'weights'} is damaged ({_first_line(error)}). Restore it from a copy, or "
+                f"delete {folder} and resume the search to train it again."
+            ) from error
+        return {
+            name: {tuple(path): arrays[f"{name}_{i}"] for i, path in enumerate(field)}
+            for name, field in paths.items()
+        }
+
+    def save(self, result: Result, weights: HostWeights | None) -> None:
+        folder = self._folder(Address(result.trial, result.level, result.branch))
+        record = dataclasses.asdict(result)
+        with self._saving:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                if weights:
+                    # Numbered, since a leaf's own name may hold characters that Orbax reserves.
+                    record["arrays"] = {name: list(field) for name, field in weights.items()}
+                    arrays = {
+                        f"{name}_{i}": array
+                        for name, field in weights.items()
+                        for i, array in enumerate(field.values())
+                    }
+                    _checkpointer().save(folder / "weights", arrays, force=True)
+                _write_atomically(folder / "result.json", _to_json(record))
+                self._update_table([result])
+            except (OSError, ValueError) as error:
+                raise OSError(
+                    f"Could not save {folder}: {_first_line(error)}. Earlier trainings are safe. "
+                    "If the disk is full, free some space, then repeat the search to resume it."
+                ) from error
+
+    def _folder(self, address: Address) -> Path:
+        return self.path / f"trial_{address.trial}" / f"level_{address.level}" / address.branch
+
+    def _update_table(self, results: list[Result]) -> None:
+        for r in results:
+            row = {"trial": r.trial, "branch": r.branch, "level": r.level, "remaining": r.remaining}
+            self._rows[Address(r.trial, r.level, r.branch)] = row | r.metrics
+        if not self._rows:
+            return
+        rows = [self._rows[address] for address in sorted(self._rows, key=lambda a: _order(*a))]
+        text = io.StringIO()
+        table = csv.DictWriter(
+            text, list({name: None for row in rows for name in row}), lineterminator="\n"
+        )
+        table.writeheader()
+        table.writerows(rows)
+        _write_atomically(self.path / "results.csv", text.getvalue())
+
+
+def load_results(folder: str | os.PathLike) -> list[Result]:
+    """Every finished training in a run folder, without its weights. The run may still be going."""
+    run = RunFolder(folder)
+    run.manifest()
+    return run.results()
+
+
+def load_level(
+    folder: str | os.PathLike,
+    level: int,
+    *,
+    trial: int = 0,
+    like: PyTree = None,
+    state_like: PyTree = None,
+) -> Level:
+    """One level of a run folder, with its mask, its ticket and its trained weights.
+
+    Args:
+        folder: The search's `out`.
+        level: 0 is the dense network.
+        trial: Counted from 0.
+        like: Parameters of the same model, whose containers and shardings the arrays take.
+            Without it they come as nested dicts.
+        state_like: The same for the model's state.
+    """
+    run = RunFolder(folder)
+    run.manifest()
+    branches = {result.branch: result for result in run.results(trial, level)}
+    if "ticket" not in branches:
+        finished = [r.level for r in run.results(trial) if r.branch == "ticket"]
+        raise ValueError(
+            f"Trial {trial} in {run.path} has no level {level}. Its finished levels are {finished}."
+        )
+    host = run.weights(Address(trial, level, "ticket"))
+    params_like = _nested(host["params"]) if like is None else like
+    state_like = _nested(host["state"]) if state_like is None else state_like
+    weights = weights_from_host(host, *template((params_like, state_like)))
+    return Level(trial, level, branches, lambda: weights)
+
+
+def _nested(arrays: dict[tuple[str, ...], Any]) -> PyTree:
+    if not arrays or () in arrays:
+        return arrays.get(())
+    heads = dict.fromkeys(path[0] for path in arrays)
+    return {head: _nested({p[1:]: x for p, x in arrays.items() if p[0] == head}) for head in heads}
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+
+def _order(trial: int, level: int, branch: str) -> tuple:
+    return trial, level, branch != "ticket", branch
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__
+
+
+def _to_json(content: Any, indent: int | None = None) -> str:
+    return json.dumps(content, indent=indent, default=lambda x: jax.device_get(x).tolist())
+
+
+def _read_result(file: Path) -> Result:
+    names = [field.name for field in dataclasses.fields(Result)]
+    record = _read_json(file, *names)
+    return Result(**{name: record[name] for name in names})
+
+
+def _read_json(file: Path, *required: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        content = json.loads(file.read_bytes())
+        if isinstance(content, dict) and content.keys() >= set(required):
+            return content
+    raise ValueError(f"{file} is damaged, or was not written by a search. Restore it from a copy.")
+
+
+def _write_atomically(file: Path, text: str) -> None:
+    partial = file.with_name(file.name + _PARTIAL)
+    with partial.open("w", encoding="utf-8") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)

@@ -1,0 +1,36 @@
+"""Scores other than magnitude, for `prune(..., scores=...)`. The lowest go first."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cocob_optax._trees import PyTree
+
+
+def random_scores(key: Array, params: PyTree) -> PyTree:
+    """Independent uniform scores."""
+    leaves, structure = jax.tree.flatten(params)
+    keys = jax.random.split(key, len(leaves))
+    return structure.unflatten(
+        [jax.random.uniform(key, jnp.shape(w)) for key, w in zip(keys, leaves, strict=True)]
+    )
+
+
+def snip_scores(loss: Callable[[PyTree], Array], params: PyTree) -> PyTree:
+    """SNIP (Lee et al., 2019): `|w * d loss / d w|`, where `loss(params)` is taken on some data.
+
+    >>> print(snip_scores(lambda w: w @ jnp.array([3.0, 1.0]), jnp.array([-1.0, 2.0])))
+    [3. 2.]
+    """
+    return jax.tree.map(lambda w, grad: jnp.abs(w * grad), params, jax.grad(loss)(params))
+
+
+def synflow_scores(forward: Callable[[PyTree], Array], params: PyTree) -> PyTree:
+    """SynFlow (Tanaka et al., 2020): the flow through each weight, with all weights made positive.
+
+    `forward(params)` is the network's output, in evaluation mode, for an input of ones. Score
+    masked weights, and prune in small steps, scoring again after each.
+    """
+    return snip_scores(lambda positive: jnp.sum(forward(positive)), jax.tree.map(jnp.abs, params))

@@ -1,0 +1,174 @@
+"""The loop over trials, levels and branches.
+
+Each level starts from what the store holds, never from what is still in memory, so a resumed
+search takes the same path as one that was left alone.
+"""
+
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cocob_optax._trees import Path, PyTree
+from lottery._jobs import Job, Trained
+from lottery._masks import apply_mask
+from lottery._next_mask import NextMask, shuffled_mask
+from lottery._outcomes import checked_outcome, to_result
+from lottery._results import Criterion, Level, Result, Weights
+from lottery._settings import Extent, Procedure
+from lottery._side_by_side import run_tasks
+from lottery._stores import Address, Store, to_host, weights_from_host
+from lottery._summary import summary
+
+
+class Progress(NamedTuple):
+    """Where a training has got to. `result` is set once it is finished and saved."""
+
+    trial: int
+    level: int
+    branch: str
+    step: int
+    result: Result | None = None
+
+
+class Draw(enum.IntEnum):
+    """What a key is for. Run folders rely on these numbers."""
+
+    INIT = 0
+    TRAINING = 1
+    SCORES = 2
+    RANDOM_MASK = 3
+
+
+def key_for(seed: int, trial: int, draw: Draw, level: int = 0) -> Array:
+    return functools.reduce(jax.random.fold_in, (trial, int(draw), level), jax.random.key(seed))
+
+
+@dataclass(frozen=True)
+class Search:
+    init: Callable[[Array], tuple[PyTree, PyTree]]
+    like: tuple[PyTree, PyTree]  # templates of the parameters and the state
+    dense_mask: PyTree
+    layer_axes: dict[Path, int | None]
+    train: Callable[[Job], Trained]
+    next_mask: NextMask
+    procedure: Procedure
+    extent: Extent
+    criterion: Criterion
+    store: Store
+    on_progress: Callable[[Progress], None]
+    side_by_side: bool
+
+    def levels(self) -> Iterator[Level]:
+        for trial in range(self.extent.trials):
+            dense = None
+            for number in itertools.count():
+                level = self._level(trial, number)
+                if level is None:
+                    break
+                yield level
+                dense = dense or level
+                if self._is_last(level, dense):
+                    break
+
+    def _is_last(self, level: Level, dense: Level) -> bool:
+        extent = self.extent
+        if extent.stop_below_dense and not self.criterion.matches(
+            [level.branches["ticket"]], [dense.branches["ticket"]]
+        ):
+            return True
+        sparse_enough = (
+            extent.sparsity is not None and 1 - level.remaining >= extent.sparsity - 1e-12
+        )
+        return sparse_enough or level.level == extent.rounds
+
+    def _level(self, trial: int, level: int) -> Level | None:
+        """Trains whichever branches the store lacks. None if the round would remove nothing."""
+        continued = ["continued"] * (self.procedure.method == "continue" and level > 0)
+        branches = ["ticket", *continued, *self.extent.controls_at(level)]
+        addresses = [Address(trial, level, branch) for branch in branches]
+        if missing := [address for address in addresses if self.store.result(address) is None]:
+            mask = self._mask(trial, level)
+            if mask is None:
+                return None
+            tasks = [functools.partial(self._train_branch, address, mask) for address in missing]
+            run_tasks(tasks, side_by_side=self.side_by_side)
+        results = {a.branch: result for a in addresses if (result := self.store.result(a))}
+        # Not a bound method, which would keep the training data alive as long as the level.
+        return Level(
+            trial, level, results, functools.partial(_load, self.store, addresses[0], self.like)
+        )
+
+    def _weights(self, trial: int, level: int, branch: str = "ticket") -> Weights:
+        return _load(self.store, Address(trial, level, branch if level else "ticket"), self.like)
+
+    def _key(self, trial: int, draw: Draw, level: int = 0) -> Array:
+        return key_for(self.procedure.seed, trial, draw, level)
+
+    def _mask(self, trial: int, level: int) -> PyTree:
+        if level == 0:
+            return self.dense_mask
+        if self.store.result(Address(trial, level, "ticket")):
+            return self._weights(trial, level).mask
+        method = self.procedure.method
+        dense = self._weights(trial, 0)
+        last = self._weights(trial, level - 1, "continued" if method == "continue" else "ticket")
+        trained = (dense if method == "one_shot" else last).trained_params
+        mask = self.next_mask(last.mask, trained, dense, self._key(trial, Draw.SCORES), level)
+        return mask if summary(mask).kept < summary(last.mask).kept else None
+
+    def _start(self, address: Address) -> tuple[PyTree, PyTree, int]:
+        """A branch's first weights and state, before masking, and its first step."""
+        trial, level, branch = address
+        if level == 0 or branch == "reinit":
+            return *self.init(self._key(trial, Draw.INIT, level)), 0
+        if branch == "continued":
+            last = self._weights(trial, level - 1, branch)
+            return last.trained_params, last.trained_state, 0
+        if self.procedure.method == "lr_rewind":
+            # A random mask needs weights that the ticket's masks have not zeroed.
+            last = self._weights(trial, level - 1 if branch == "ticket" else 0)
+            return last.trained_params, last.trained_state, self.procedure.rewind_step
+        dense = self._weights(trial, 0)
+        return dense.params, dense.state, self.procedure.rewind_step
+
+    def _train_branch(self, address: Address, mask: PyTree, check: Callable[[], None]) -> None:
+        trial, level, branch = address
+        if branch == "random_mask":
+            mask = shuffled_mask(self._key(trial, Draw.RANDOM_MASK, level), mask, self.layer_axes)
+        params, state, start_step = self._start(address)
+        params = apply_mask(params, mask)
+
+        def report_step(step: int) -> None:
+            check()
+            self.on_progress(Progress(*address, step))
+
+        def train(stop_step: int | None) -> Trained:
+            # A level's branches see the same batches, which takes noise out of their comparison.
+            key = self._key(trial, Draw.TRAINING, level)
+            own_params, own_state, own_mask = jax.tree.map(jnp.array, (params, state, mask))
+            job = Job(
+                own_params, own_state, own_mask, key, start_step, stop_step, *address, report_step
+            )
+            report_step(start_step)
+            return checked_outcome(self.train(job), job, mask, self.like)
+
+        trained = train(None)
+        if level == 0 and self.procedure.rewind_step and self.procedure.method != "lr_rewind":
+            # The same key retraces the dense network's first steps.
+            early = train(self.procedure.rewind_step)
+            params, state = early.params, early.state
+        result = to_result(address, mask, trained)
+        weights = Weights(mask, params, state, trained.params, trained.state)
+        self.store.save(result, to_host(weights) if branch in ("ticket", "continued") else None)
+        self.on_progress(Progress(*address, int(result.curves.get("step", [0])[-1]), result))
+
+
+def _load(store: Store, address: Address, like: tuple[PyTree, PyTree]) -> Weights:
+    return weights_from_host(store.weights(address), *like)

@@ -1,0 +1,74 @@
+"""How many weights a mask keeps, leaf by leaf."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cocob_optax._trees import PyTree, leaves_by_path, path_name
+from lottery._counting import count_true
+
+# A leaf is flagged when its share is this many times below the whole network's.
+_STARVED_RATIO = 20
+
+
+class LeafCount(NamedTuple):
+    kept: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Exact counts of a mask's prunable weights. Printing it gives a table."""
+
+    leaves: dict[str, LeafCount]
+
+    @property
+    def kept(self) -> int:
+        return sum(leaf.kept for leaf in self.leaves.values())
+
+    @property
+    def total(self) -> int:
+        return sum(leaf.total for leaf in self.leaves.values())
+
+    @property
+    def remaining(self) -> float:
+        return self.kept / self.total
+
+    def __str__(self) -> str:
+        rows = [*self.leaves.items(), ("total", LeafCount(self.kept, self.total))]
+        names, digits = max(len(name) for name, _ in rows), len(f"{self.total:,}")
+        lines = []
+        for name, (kept, total) in rows:
+            share = kept / total if total else 1.0
+            starved = kept <= 1 < total or share * _STARVED_RATIO < self.remaining
+            counts = f"{kept:>{digits},} / {total:>{digits},}"
+            lines.append(f"{name:<{names}}  {counts}  {share:7.2%}" + "  starved" * starved)
+        return "\n".join(lines)
+
+
+def summary(mask: PyTree) -> Summary:
+    """Kept and total weights for each prunable leaf.
+
+    >>> print(summary({"kernel": jnp.array([[True, True], [True, False]]), "bias": None}))
+    kernel  3 / 4   75.00%
+    total   3 / 4   75.00%
+    """
+    masks = leaves_by_path(mask)
+    if not masks or any(jnp.result_type(keep) != bool for keep in masks.values()):
+        raise ValueError("summary takes a mask of boolean arrays, as from full_mask or prune.")
+    counts = jax.device_get(_count_rows(list(masks.values())))
+    return Summary(
+        {
+            path_name(path): LeafCount(int(rows.sum(dtype=np.int64)), int(jnp.size(keep)))
+            for (path, keep), rows in zip(masks.items(), counts, strict=True)
+        }
+    )
+
+
+@jax.jit
+def _count_rows(masks: list[jax.Array]) -> list[jax.Array]:
+    # By leading index, as a leaf of stacked layers may hold more weights than 32 bits can count.
+    return [jax.vmap(count_true)(jnp.atleast_2d(keep)) for keep in masks]

@@ -1,0 +1,182 @@
+"""The default training function: compiled chunks of steps, with validation between them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from cocob_optax._trees import PyTree
+from lottery._batches import Arrays, Batches, Stream, batch_length, evaluation_data
+from lottery._jobs import DivergedError, Job, Trained
+from lottery._loss import Loss
+from lottery._masked import get_mask, masked, rewind
+from lottery._masks import apply_mask
+from lottery._settings import check_count
+
+# Evaluation keeps no activations for a backward pass, so it has room for larger batches.
+_EVALUATION_BATCH_FACTOR = 10
+
+
+class Training(NamedTuple):
+    """How every level is trained."""
+
+    loss: Loss
+    optimizer: optax.GradientTransformation
+    eval_params: Callable[[PyTree, PyTree], PyTree]
+    train_data: Arrays | Stream
+    validation: Batches
+    test: Batches | None
+    steps: int
+    eval_every: int
+
+    @staticmethod
+    def of(
+        loss: Loss,
+        optimizer: optax.GradientTransformation,
+        eval_params: Callable[[PyTree, PyTree], PyTree],
+        train_data: Arrays | Stream,
+        validation_data: Any,
+        test_data: Any,
+        batch_size: int,
+        steps: int,
+        eval_every: int,
+    ) -> "Training":
+        check_count("steps", steps, 1, below=2**31)
+        check_count("eval_every", eval_every, 1)
+        if not hasattr(optimizer, "update"):
+            raise ValueError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(1e-3).")
+        size = _EVALUATION_BATCH_FACTOR * batch_size
+        validation = evaluation_data("validation_data", validation_data, size)
+        test = None if test_data is None else evaluation_data("test_data", test_data, size)
+        return Training(
+            loss, optimizer, eval_params, train_data, validation, test, steps, eval_every
+        )
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.train_data, Arrays) and all(
+            isinstance(split, list | None) for split in (self.validation, self.test)
+        )
+
+    def metric_names(self, params: PyTree, state: PyTree) -> list[str]:
+        evaluate = functools.partial(self.loss, key=jax.random.key(0), training=False)
+        return list(jax.eval_shape(evaluate, params, next(iter(self.validation)), state)[1][0])
+
+
+class _Carry(NamedTuple):
+    params: PyTree
+    state: PyTree
+    opt_state: PyTree
+    step: Array
+
+
+def seed_from(key: Array) -> int:
+    return int(jax.random.bits(key, dtype=jnp.uint32)) >> 1
+
+
+def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Trained]:
+    """Masks, keys and step numbers are all arguments, so one compilation serves every job."""
+    loss, optimizer, eval_params, train_data, validation, test, steps, eval_every = training
+    tx = masked(optimizer, mask)
+
+    def take_step(carry: _Carry, batch: PyTree, key: Array) -> _Carry:
+        def objective(params: PyTree) -> Any:
+            return loss(params, batch, carry.state, jax.random.fold_in(key, carry.step), True)
+
+        (value, (_, state)), grads = jax.value_and_grad(objective, has_aux=True)(carry.params)
+        # The extra arguments serve line searches, Polyak steps and plateau schedules.
+        updates, opt_state = tx.update(
+            grads,
+            carry.opt_state,
+            carry.params,
+            value=value,
+            grad=grads,
+            value_fn=lambda p: objective(p)[0],
+        )
+        return _Carry(optax.apply_updates(carry.params, updates), state, opt_state, carry.step + 1)
+
+    one_step = jax.jit(take_step, donate_argnums=0)
+
+    @jax.jit(donate_argnums=0)
+    def chunk(carry: _Carry, data: PyTree, indices: Array, length: int, key: Array) -> _Carry:
+        def body(i: Array, carry: _Carry) -> _Carry:
+            return take_step(carry, jax.tree.map(lambda x: x[indices[i]], data), key)
+
+        return jax.lax.fori_loop(0, length, body, carry)
+
+    def advance(carry: _Carry, source: Iterator, length: int, key: Array) -> _Carry:
+        if isinstance(train_data, Stream):
+            for batch in itertools.islice(source, length):
+                carry = one_step(carry, batch, key)
+            return carry
+        rows = np.stack(list(itertools.islice(source, length)))
+        # A short chunk is padded to the usual shape.
+        indices = np.resize(rows, (min(eval_every, steps), rows.shape[1]))
+        return chunk(carry, train_data.tree, indices, length, key)
+
+    @jax.jit
+    def snapshot(carry: _Carry) -> tuple[PyTree, PyTree]:
+        params = apply_mask(eval_params(carry.opt_state, carry.params), get_mask(carry.opt_state))
+        return jax.tree.map(jnp.array, (params, carry.state))  # copies, as the carry gets donated
+
+    @jax.jit
+    def measure(model: tuple[PyTree, PyTree], batch: PyTree) -> dict[str, Array]:
+        return loss(model[0], batch, model[1], jax.random.key(0), False)[1][0]
+
+    def evaluate(model: tuple[PyTree, PyTree], split: str, batches: Batches) -> dict[str, float]:
+        rows, lengths = zip(*((measure(model, b), batch_length(b)) for b in batches), strict=True)
+        rows = jax.device_get(rows)
+        return {
+            f"{split}_{name}": float(
+                np.average([float(row[name]) for row in rows], weights=lengths)
+            )
+            for name in rows[0]
+        }
+
+    def train(job: Job) -> Trained:
+        order_key, key = jax.random.split(job.key)
+        seed = seed_from(order_key)
+        if isinstance(train_data, Arrays):
+            source = train_data.indices(seed, job.start_step)
+        else:
+            source = train_data.endless(seed)
+        params, opt_state = rewind(job.params, job.mask, tx, step=job.start_step)
+        carry = _Carry(params, job.state, opt_state, jnp.int32(job.start_step))
+
+        end = steps if job.stop_step is None else job.stop_step
+        first_check = (job.start_step // eval_every + 1) * eval_every
+        checks: list[dict[str, float]] = []
+        model = best_model = best = None
+        for step, check in itertools.pairwise(
+            [job.start_step, *range(first_check, end, eval_every), end]
+        ):
+            carry = advance(carry, source, check - step, key)
+            model = snapshot(carry)
+            checks.append({"step": check, **evaluate(model, "validation", validation)})
+            validation_loss = checks[-1]["validation_loss"]
+            if not math.isfinite(validation_loss):
+                raise DivergedError(
+                    f"Training diverged in {job}: the validation loss is {validation_loss} at step "
+                    f"{check}. Look for NaNs in the data, and lower the learning rate if there is one."
+                )
+            if best is None or validation_loss < best["validation_loss"]:
+                best, best_model = checks[-1], model
+            job.report_step(check)
+        assert model and best and best_model
+
+        # Test data plays no part in any choice, so it is read only here.
+        final = checks[-1] | (evaluate(model, "test", test) if test else {})
+        early = best | (evaluate(best_model, "test", test) if test else {})
+        metrics = {f"early_stop_{name}": value for name, value in early.items()}
+        metrics |= {f"final_{name}": value for name, value in final.items() if name != "step"}
+        curves = {name: [check[name] for check in checks] for name in best}
+        return Trained(*model, metrics, curves)
+
+    return train

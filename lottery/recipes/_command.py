@@ -1,0 +1,33 @@
+"""The `lottery` command: picks a subcommand, and turns errors into messages."""
+
+import sys
+from collections.abc import Sequence
+
+_EXTRA = {"filelock", "flax", "matplotlib", "orbax", "pooch", "rich", "sklearn", "tyro"}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    try:
+        import tyro
+
+        from lottery.recipes._report import report
+        from lottery.recipes._run import run
+
+        tyro.extras.subcommand_cli_from_dict(
+            {"run": run, "report": report},
+            prog="lottery",
+            description="Find winning lottery tickets, and report on them.",
+            args=args,
+        )
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _EXTRA:
+            raise
+        sys.exit(
+            f"lottery: the command needs {error.name}. Install cocob-optax with its recipes "
+            'extra: pip install ".[recipes]" in a checkout.'
+        )
+    except (ValueError, OSError) as error:
+        sys.exit(f"lottery: {error}")
+    except KeyboardInterrupt:
+        print("lottery: interrupted. The same command resumes a run.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,188 @@
+"""The lottery paper's settings for each network, as arguments of `find_tickets`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import cocob_optax
+from cocob_optax._trees import PyTree
+from lottery._loss import call_with_named
+from lottery._pruning import Scope
+from lottery._settings import check_choice
+from lottery.recipes._data import Dataset, Examples
+
+_VALIDATION_SIZE = 5000  # or a fifth of the training set, if that is less
+_MAX_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A classifier and how to train and prune it.
+
+    `model(shape, classes, width, rngs)` builds an NNX module that is called as
+    `module(inputs, training=...)`, and takes `key=` too if it names it.
+    """
+
+    model: Callable[..., Any]
+    steps: int
+    data: str = "cifar10"
+    batch_size: int = 60
+    fraction: float | Mapping[str, float] = 0.2
+    scope: Scope = "layer"
+    exclude: tuple[str, ...] = ()
+    learning_rates: Mapping[str, float] = field(default_factory=dict)
+    standardize: bool = True
+    augment: bool = False
+
+    def learning_rate(self, optimizer: str, chosen: float | None = None) -> float | None:
+        """The chosen rate, or else the recipe's. None for COCOB."""
+        rates = {"cocob": None, "adam": 1e-3, "sgd": 0.01, **self.learning_rates}
+        check_choice("optimizer", optimizer, rates)
+        if chosen is None:
+            return rates[optimizer]
+        if rates[optimizer] is None:
+            raise ValueError(
+                f"{optimizer} has no learning rate. Leave it out, or choose adam or sgd."
+            )
+        if not chosen > 0:
+            raise ValueError(f"The learning rate must be positive, but is {chosen}.")
+        return chosen
+
+    def optimizer(
+        self, name: str, steps: int, learning_rate: float | None = None
+    ) -> optax.GradientTransformation:
+        """COCOB, Adam, or SGD as the paper trains ResNets, with its schedule fitted to `steps`."""
+        rate = self.learning_rate(name, learning_rate)
+        if rate is None:
+            return cocob_optax.cocob()
+        if name == "adam":
+            return optax.adam(rate)
+        schedule = optax.piecewise_constant_schedule(
+            rate, {steps * 2 // 3: 0.1, steps * 5 // 6: 0.1}
+        )
+        return optax.chain(optax.add_decayed_weights(1e-4), optax.sgd(schedule, momentum=0.9))
+
+    def arguments(self, dataset: Dataset, *, width: float = 1.0) -> dict[str, Any]:
+        """Keyword arguments for `lottery.find_tickets`, with the layers scaled by `width`."""
+        if not 0 < width <= _MAX_WIDTH:
+            raise ValueError(f"width must be above 0 and at most {_MAX_WIDTH}, but is {width}.")
+        train, validation, test = _splits(dataset, self.standardize)
+        classes = 1 + max(int(split.labels.max()) for split in (train, validation, test))
+        build = functools.partial(self.model, train.inputs.shape[1:], classes, width)
+        return _as_functions(build, self.augment) | {
+            "train_data": train,
+            "validation_data": validation,
+            "test_data": test,
+            "steps": self.steps,
+            "batch_size": self.batch_size,
+            "fraction": self.fraction,
+            "scope": self.scope,
+            "exclude": self.exclude,
+        }
+
+
+def get_recipe(name: str) -> Recipe:
+    """One of "lenet", "conv2", "conv4", "conv6" or "resnet20"."""
+    from lottery.recipes._models import Classifier, ResNet20
+
+    def conv(pairs: int, steps: int, rate: float, conv_fraction: float) -> Recipe:
+        return Recipe(
+            functools.partial(Classifier, filters=(64, 128, 256)[:pairs], units=(256, 256)),
+            steps,
+            fraction={"conv": conv_fraction, "dense": 0.2, "output": 0.1},
+            learning_rates={"adam": rate},
+        )
+
+    recipes = {
+        "lenet": Recipe(
+            functools.partial(Classifier, filters=(), units=(300, 100)),
+            50_000,
+            data="digits",
+            fraction={"dense": 0.2, "output": 0.1},
+            learning_rates={"adam": 1.2e-3},
+            standardize=False,
+        ),
+        "conv2": conv(1, 20_000, 2e-4, 0.1),
+        "conv4": conv(2, 25_000, 3e-4, 0.1),
+        "conv6": conv(3, 30_000, 3e-4, 0.15),
+        "resnet20": Recipe(
+            ResNet20,
+            30_000,
+            batch_size=128,
+            scope="global",
+            exclude=("output", "blocks/3/shortcut", "blocks/6/shortcut"),
+            learning_rates={"sgd": 0.1},
+            augment=True,
+        ),
+    }
+    check_choice("The recipe", name, recipes)
+    return recipes[name]
+
+
+def _as_functions(build: Callable[..., Any], augment: bool) -> dict[str, Callable]:
+    """An NNX module as the pure `init`, `loss` and `forward` that the search takes."""
+    from flax import nnx
+
+    graph, _, _ = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))), nnx.Param, ...)
+
+    def arrays_of(model: nnx.Module) -> tuple[PyTree, PyTree]:
+        _, params, state = nnx.split(model, nnx.Param, ...)
+        return params, state
+
+    def forward(params: PyTree, batch: Examples, state: PyTree) -> Array:
+        model: Any = nnx.merge(graph, params, state)
+        return call_with_named(
+            functools.partial(model, training=False), batch.inputs, key=jax.random.key(0)
+        )
+
+    def loss(params: PyTree, batch: Examples, state: PyTree, key: Array, training: bool) -> tuple:
+        model: Any = nnx.merge(graph, params, state, copy=True)
+        augment_key, key = jax.random.split(key)
+        inputs = _crop_and_flip(augment_key, batch.inputs) if augment and training else batch.inputs
+        logits = call_with_named(functools.partial(model, training=training), inputs, key=key)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
+        return losses.mean(), {"accuracy": logits.argmax(-1) == batch.labels}, arrays_of(model)[1]
+
+    init = jax.jit(lambda key: arrays_of(build(nnx.Rngs(key))))
+    return {"init": init, "loss": loss, "forward": forward}
+
+
+def _crop_and_flip(key: Array, images: Array, margin: int = 4) -> Array:
+    def one(key: Array, image: Array) -> Array:
+        shift_key, flip_key = jax.random.split(key)
+        padded = jnp.pad(image, ((margin, margin), (margin, margin), (0, 0)))
+        top, left = jax.random.randint(shift_key, (2,), 0, 2 * margin + 1)
+        crop = jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+        return jnp.where(jax.random.bernoulli(flip_key), crop[:, ::-1], crop)
+
+    return jax.vmap(one)(jax.random.split(key, len(images)), images)
+
+
+def _splits(dataset: Dataset, standardize: bool) -> list[Examples]:
+    train, test, validation = dataset
+    if validation is None:
+        held_out = min(_VALIDATION_SIZE, len(train.labels) // 5)
+        if not held_out:
+            raise ValueError(
+                f"There are {len(train.labels)} training examples, too few to hold some out for "
+                "validation. Give 5 or more, or a validation split."
+            )
+        # Shuffled, as a file may be sorted by class. RandomState's order never changes.
+        order = np.random.RandomState(0).permutation(len(train.labels))
+        validation, train = (
+            Examples(train.inputs[i], train.labels[i]) for i in np.split(order, [held_out])
+        )
+    splits = [train, validation, test]
+    if not standardize and train.inputs.min() >= 0 and 0.5 < train.inputs.max() <= 1:
+        return splits
+    columns = train.inputs.reshape(-1, train.inputs.shape[-1])  # channels, or features
+    mean, spread = (x.astype(np.float32) for x in (columns.mean(0, float), columns.std(0, float)))
+    spread[spread == 0] = 1
+    return [split._replace(inputs=(split.inputs - mean) / spread) for split in splits]
