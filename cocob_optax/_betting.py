@@ -33,12 +33,12 @@ class BettingState(NamedTuple):
 class Gambler(NamedTuple):
     """All that is known about one leaf during a step."""
 
+    count: Array
     anchor: Array
     scale: Array
     coin_sum: Array
     abs_coin_sum: Array
     wealth: Array
-    count: Array
     param: Array
     raw_grad: Array
     setting: Array  # the strategy's own number: alpha, or the bound
@@ -71,8 +71,8 @@ def betting_optimizer(
     """`setting`, and what `weight_decay` returns, are prefixes of the parameter tree."""
 
     def init(params: PyTree) -> BettingState:
-        zeros = (accumulators(params) for _ in range(4))
-        return BettingState(jnp.zeros((), jnp.int32), *zeros, accumulators(params, initial_wealth))
+        arrays = (accumulators(params, fill) for fill in (0, 0, 0, 0, initial_wealth))
+        return BettingState(jnp.zeros((), jnp.int32), *arrays)
 
     def update(
         updates: PyTree, state: BettingState, params: PyTree = None, **extra_args: Any
@@ -113,7 +113,7 @@ def _step(
         rows = zip(
             *columns.values(), param_leaves, grad_leaves, settings, weight_decays, strict=True
         )
-        return [rule(strategy, Gambler(*row[:5], count, *row[5:])) for row in rows]
+        return [rule(strategy, Gambler(count, *row)) for row in rows]
 
     # Anchoring at the first update, not in `init`, keeps weights that were loaded in between.
     columns["anchor"] = lax.cond(
@@ -133,7 +133,8 @@ def _step(
 
     count = jnp.asarray(optax.safe_increment(count))
     new_state = BettingState(count, *map(structure.unflatten, columns.values()))
-    return structure.unflatten(each_gambler(_update)), new_state
+    # The updates end the chain, since the caller writes them over parameters that it reads.
+    return structure.unflatten([jnp.where(taken, u, 0) for u in each_gambler(_update)]), new_state
 
 
 def _toss(strategy: Strategy, gambler: Gambler) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from cocob_optax._averaging import with_mean_iterate
@@ -128,7 +129,7 @@ def kt(*, initial_wealth: ArrayLike = 1.0) -> optax.GradientTransformationExtraA
 def _check_range(name: str, setting: Any, *, zero_allowed: bool = False) -> None:
     wanted = "zero or positive" if zero_allowed else "positive"
     for path, leaf in leaves_by_path(setting, is_leaf=lambda node: node is None).items():
-        if isinstance(leaf, jax.core.Tracer):
+        if isinstance(leaf, Tracer):
             continue
         where = "/".join((name, *path))
         if callable(leaf):
