@@ -122,6 +122,15 @@ def _is_arrays(data: Any) -> bool:
     if isinstance(data, str | bytes):
         raise ValueError(f"The data is the text {data!r}. Load it first, and pass its arrays.")
     if isinstance(data, list):  # a list is a list of batches
+        if (
+            data
+            and all(hasattr(x, "shape") for x in data)
+            and len({np.shape(x)[1:] for x in data}) > 1
+        ):
+            raise ValueError(
+                "A list is read as a list of batches, but these arrays are not alike. "
+                "Pass the arrays of a whole data set as a tuple."
+            )
         return False
     return hasattr(data, "shape") or (data is not None and not jax.tree_util.all_leaves([data]))
 

@@ -81,7 +81,9 @@ def digits(fraction: float | Array) -> np.ndarray | Array:
     if isinstance(fraction, float):
         scaled = int(Decimal(repr(fraction)) * _BASE**_FRACTION_DIGITS)
         return np.array([scaled // _BASE**i % _BASE for i in range(_FRACTION_DIGITS)], np.int32)
-    millionths = jnp.round(jnp.clip(fraction.astype(jnp.float32), 0, 1) * 1e6).astype(jnp.int32)
+    millionths = jnp.round(jnp.clip(jnp.asarray(fraction, jnp.float32), 0, 1) * 1e6).astype(
+        jnp.int32
+    )
     zero = jnp.zeros_like(millionths)
     return jnp.stack([zero, zero, millionths % 100 * 100, millionths // 100])
 

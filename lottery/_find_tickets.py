@@ -17,7 +17,7 @@ from lottery import _fingerprints as fingerprint
 from lottery._batches import training_data
 from lottery._jobs import DivergedError, Job, Trained
 from lottery._loss import Loss
-from lottery._masks import Prunable, full_mask
+from lottery._masks import Prunable, as_names, full_mask
 from lottery._next_mask import mask_chooser
 from lottery._pruning import Scope, by_name, check_request
 from lottery._results import Criterion, Level
@@ -115,7 +115,7 @@ def find_tickets(
     """
     if rounds is None and sparsity is None and not stop_below_dense:
         rounds = DEFAULT_ROUNDS
-    controls = tuple(dict.fromkeys([controls] if isinstance(controls, str) else controls))  # pyright: ignore
+    controls = tuple(dict.fromkeys(as_names(controls)))
     control_levels = None if control_levels is None else tuple(control_levels)
     procedure = Procedure(method, rewind_step, fraction, scope, layer_axis, score, seed)
     extent = Extent(rounds, sparsity, stop_below_dense, trials, controls, control_levels)
@@ -216,11 +216,7 @@ def find_tickets(
 def _with_state(
     init: Callable[[Array], PyTree], has_state: bool
 ) -> Callable[[Array], tuple[PyTree, PyTree]]:
-    if (
-        not callable(init)
-        or not jax.tree_util.all_leaves([init])
-        and not isinstance(init, jax.tree_util.Partial)
-    ):
+    if not callable(init):
         raise ValueError(
             "init must be a function from a key to the parameters. For weights that you already "
             "have, pass `lambda key: params` and controls=()."

@@ -43,7 +43,8 @@ def _shown(value: Any) -> str:
 
 
 def _close(a: list, b: list) -> bool:
-    return np.shape(a) == np.shape(b) and np.allclose(a, b, _TOLERANCE, atol=0, equal_nan=True)
+    noise = 1e-9 * np.nan_to_num(np.abs(a), posinf=0).max(initial=0)  # where sums cancel to zero
+    return np.shape(a) == np.shape(b) and np.allclose(a, b, _TOLERANCE, noise, equal_nan=True)
 
 
 def of_shapes(tree: PyTree) -> dict[str, str]:
@@ -79,7 +80,9 @@ def _of_data(batches: Batches) -> str:
     checksums: dict[int, int] = {}  # one a leaf, so that they do not depend on the batch size
     for batch in batches:
         for i, x in enumerate(jax.tree.leaves(batch)):
-            checksums[i] = zlib.crc32(np.ascontiguousarray(x).view(np.uint8), checksums.get(i, 0))
+            checksums[i] = zlib.crc32(
+                np.ascontiguousarray(x).view(np.uint8).data, checksums.get(i, 0)
+            )
     return "crc32 " + " ".join(f"{checksum:08x}" for checksum in checksums.values())
 
 
@@ -97,7 +100,7 @@ def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[s
         return (ramp if jnp.issubdtype(x.dtype, jnp.floating) else np.ones(x.shape)).astype(x.dtype)
 
     @jax.jit
-    def probe(params: PyTree, state: PyTree, batch: PyTree) -> list[Array]:
+    def probe(params: PyTree, state: PyTree, batch: PyTree) -> list[Any]:
         value, grads = jax.value_and_grad(
             lambda p: loss(p, batch, state, jax.random.key(0), True)[0]
         )(params)

@@ -41,6 +41,9 @@ class Trained:
     curves: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
+DIVERGENCE_ADVICE = "Look for NaNs in the data, and lower the learning rate if there is one."
+
+
 class DivergedError(ValueError):
     """Training reached a NaN or an infinity. `levels` holds the levels that had finished."""
 

@@ -40,7 +40,7 @@ class Loss:
         output = call_with_named(
             self.function, params, batch, key=key, state=state, training=training
         )
-        parts = output if isinstance(output, tuple) else (output, {})
+        parts: tuple = output if isinstance(output, tuple) else (output, {})
         if len(parts) != 2 + self.names("state") or not isinstance(parts[1], Mapping):
             wanted = "(loss, metrics, state)" if self.names("state") else "loss or (loss, metrics)"
             raise ValueError(
@@ -54,4 +54,4 @@ class Loss:
         metrics = {
             name: jnp.mean(x, dtype=float) for name, x in {**parts[1], "loss": parts[0]}.items()
         }
-        return parts[0], (metrics, parts[2] if self.names("state") else None)
+        return parts[0], (metrics, parts[-1] if self.names("state") else None)

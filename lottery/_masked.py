@@ -57,13 +57,7 @@ def masked(
 
 def get_mask(opt_state: PyTree) -> PyTree:
     """The mask that an optimizer state holds, however deep in chains and wrappers."""
-    masks = [state.mask for state in _mask_states(opt_state)]
-
-    def first_present(*parts: Any) -> Any:
-        # Under optax.partition each state holds only its own leaves' masks.
-        return next((part for part in parts if not _is_hole(part)), None)
-
-    return jax.tree.map(first_present, *masks, is_leaf=lambda node: node is None or _is_hole(node))
+    return functools.reduce(_fill_holes, (state.mask for state in _mask_states(opt_state)))
 
 
 def rewind(
@@ -144,6 +138,15 @@ def _mask_states(opt_state: PyTree) -> list[MaskState]:
 
 def _is_hole(node: Any) -> bool:
     return isinstance(node, optax.MaskedNode)
+
+
+def _fill_holes(mask: PyTree, other: PyTree) -> PyTree:
+    """Under optax.partition, each state holds only its own leaves' masks."""
+    if _is_hole(mask):
+        return other
+    if _is_hole(other) or mask is None or jax.tree_util.all_leaves([mask]):
+        return mask
+    return jax.tree.map(_fill_holes, mask, other, is_leaf=lambda node: node is not mask)
 
 
 def _is_schedule(node: Any) -> bool:

@@ -34,7 +34,7 @@ def full_mask(
     >>> print(mask["kernel"], mask["bias"])
     [[ True  True]] None
     """
-    excluded = [exclude] if isinstance(exclude, str) else list(exclude)
+    excluded = as_names(exclude)
     check_names("exclude", excluded, params)
     chosen = prunable or (lambda path, leaf: _is_weight_matrix(params, path, leaf))
 
@@ -66,7 +66,7 @@ def matched_masks(params: PyTree, mask: PyTree) -> dict[Path, Array]:
             problem = f"is not among the parameters ({_listed(params)})"
         elif jnp.shape(keep) != jnp.shape(weights[path]):
             problem = f"has shape {jnp.shape(keep)}, but its weights {jnp.shape(weights[path])}"
-        elif jnp.result_type(keep) != bool:
+        elif jnp.result_type(keep) != jnp.bool_:
             problem = f"has dtype {jnp.result_type(keep)}, not bool"
         else:
             continue
@@ -74,6 +74,11 @@ def matched_masks(params: PyTree, mask: PyTree) -> dict[Path, Array]:
             f"Mask leaf {path_name(path)} {problem}. Start from full_mask(params) of this model."
         )
     return masks
+
+
+def as_names(names: Iterable[str]) -> list[Any]:
+    """A lone name is one name, not its letters."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 def covers(name: str, path: Path) -> bool:

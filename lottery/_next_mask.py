@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,68 +20,103 @@ from lottery._scores import random_scores, snip_scores, synflow_scores
 from lottery._settings import Procedure
 from lottery._training import seed_from
 
-# (mask, the trained weights to score, the dense level, the trial's key, the level) -> mask
-NextMask = Callable[[PyTree, PyTree, Weights, Array, int], PyTree]
-
 _SNIP_BATCHES = 10
 _SYNFLOW_STEPS = 20  # a round
 
 
+class Round(NamedTuple):
+    """What a round of pruning may look at."""
+
+    level: int
+    mask: PyTree
+    trained_params: PyTree
+    dense: Weights
+    key: Array  # the trial's, the same at every level
+
+    @property
+    def own_key(self) -> Array:
+        return jax.random.fold_in(self.key, self.level)
+
+
+Scorer = Callable[[Round], PyTree]
+
+
 def mask_chooser(
     procedure: Procedure, loss: Loss | None, data: Arrays | Stream | None, forward: Callable | None
-) -> NextMask:
-    score = procedure.score
-    if score == "snip" and (loss is None or data is None):
+) -> Callable[[Round], PyTree]:
+    def drop(now: Round, fraction: PyTree, scores: PyTree) -> PyTree:
+        options = {"scope": procedure.scope, "layer_axis": procedure.layer_axis, "strict": False}
+        return prune(now.trained_params, now.mask, fraction, scores=scores, **options)
+
+    def choose_scorer() -> Scorer:
+        match procedure.score:
+            case "magnitude":
+                return lambda now: None
+            case "random":
+                return lambda now: random_scores(now.own_key, now.trained_params)
+            case "snip":
+                return _snip(loss, data)
+            case "synflow":
+                return _synflow(forward, data, procedure.fraction, drop)
+            case own:
+                return functools.partial(_own_scores, own)
+
+    scorer = choose_scorer()
+    return lambda now: drop(now, procedure.fraction, scorer(now))
+
+
+def _own_scores(score: Callable, now: Round) -> PyTree:
+    scores = score(now.trained_params, apply_mask(now.dense.params, now.mask), now.own_key)
+    if scores is None:
+        raise ValueError("The score function returned None. Return a tree like the parameters.")
+    return scores
+
+
+def _snip(loss: Loss | None, data: Arrays | Stream | None) -> Scorer:
+    if loss is None or data is None:
         raise ValueError('score="snip" needs `loss` and `train_data`.')
-    if score == "synflow" and (forward is None or data is None):
+    # Rematerialised, so that the gradient holds one batch's activations at a time.
+    batch_loss = jax.jit(jax.checkpoint(lambda *args: loss(*args, training=True)[0]))
+
+    def scorer(now: Round) -> PyTree:
+        # The same batches at every level: SNIP scores the dense network once.
+        batches = list(itertools.islice(data.endless(seed_from(now.key)), _SNIP_BATCHES))
+
+        def total_loss(params: PyTree) -> Any:
+            return sum(batch_loss(params, b, now.dense.state, now.key) for b in batches)
+
+        return snip_scores(total_loss, now.dense.params)
+
+    return scorer
+
+
+def _synflow(
+    forward: Callable | None, data: Arrays | Stream | None, fraction: PyTree, drop: Callable
+) -> Scorer:
+    if forward is None or data is None:
         raise ValueError(
             'score="synflow" needs `train_data`, and `forward(params, batch)`, which returns the '
             "network's outputs in evaluation mode."
         )
-    drop = functools.partial(
-        prune, scope=procedure.scope, layer_axis=procedure.layer_axis, strict=False
-    )
 
     @jax.jit
-    def snip(dense: Weights, batches: list[PyTree], key: Array) -> PyTree:
-        assert loss is not None
-        return snip_scores(
-            lambda p: sum(loss(p, b, dense.state, key, True)[0] for b in batches), dense.params
-        )
-
-    @jax.jit
-    def synflow(dense: Weights, mask: PyTree, batch: PyTree) -> PyTree:
-        assert forward is not None
+    def flow(dense: Weights, mask: PyTree, batch: PyTree) -> PyTree:
         ones = jax.tree.map(lambda x: jnp.ones_like(x[:1] if x.ndim else x), batch)
         params = apply_mask(dense.params, mask)
         return synflow_scores(
             lambda p: call_with_named(forward, p, ones, state=dense.state), params
         )
 
-    def next_mask(mask: PyTree, trained: PyTree, dense: Weights, key: Array, level: int) -> PyTree:
-        scores = None
-        if callable(score):
-            scores = score(trained, apply_mask(dense.params, mask), jax.random.fold_in(key, level))
-        elif score == "random":
-            scores = random_scores(jax.random.fold_in(key, level), trained)
-        elif score == "snip" and data:
-            # The same batches at every level: SNIP scores the dense network once.
-            scores = snip(
-                dense, list(itertools.islice(data.endless(seed_from(key)), _SNIP_BATCHES)), key
-            )
-        elif score == "synflow" and data:
-            # Each step prunes `mask` afresh, a little further, so the last count is exact. What
-            # earlier steps removed carries no flow, and so goes again.
-            batch, so_far = next(data.endless(0)), mask
-            for step in range(1, _SYNFLOW_STEPS):
-                part = jax.tree.map(
-                    lambda f, step=step: 1 - (1 - f) ** (step / _SYNFLOW_STEPS), procedure.fraction
-                )
-                so_far = drop(trained, mask, part, scores=synflow(dense, so_far, batch))
-            scores = synflow(dense, so_far, batch)
-        return drop(trained, mask, procedure.fraction, scores=scores)
+    def scorer(now: Round) -> PyTree:
+        # Each step prunes the round's mask afresh, a little further, so the last count is exact.
+        # What earlier steps removed carries no flow, and so goes again.
+        batch, mask = next(data.endless(0)), now.mask
+        for done in np.arange(1, _SYNFLOW_STEPS) / _SYNFLOW_STEPS:
+            part = jax.tree.map(lambda f, done=done: 1 - (1 - f) ** done, fraction)
+            mask = drop(now, part, flow(now.dense, mask, batch))
+        return flow(now.dense, mask, batch)
 
-    return next_mask
+    return scorer
 
 
 def shuffled_mask(key: Array, mask: PyTree, layer_axes: dict[Path, int | None]) -> PyTree:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cocob_optax._trees import PyTree, leaves_by_path, path_name
-from lottery._jobs import DivergedError, Job, Trained
+from lottery._jobs import DIVERGENCE_ADVICE, DivergedError, Job, Trained
 from lottery._masks import matched_masks
 from lottery._results import Result
 from lottery._stores import Address
@@ -39,7 +39,7 @@ def checked_outcome(
         if not finite[path]:
             raise DivergedError(
                 f"Training diverged in {job}: {path_name(path)} holds NaN or infinite weights. "
-                "Look for NaNs in the data, and lower the learning rate if there is one."
+                f"{DIVERGENCE_ADVICE}"
             )
         if leaked.get(path):
             raise ValueError(

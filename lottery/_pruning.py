@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 from lottery._counting import MAX_LAYER_SIZE, digits
@@ -60,7 +61,7 @@ def prune(
         pooled=scope == "global",
         magnitude=scores is None,
     )
-    if not isinstance(selection.unmet, jax.core.Tracer):
+    if not isinstance(selection.unmet, Tracer):
         layers = [
             path_name(path) + ("" if axis is None else f"[{index}]")
             for (path, keep), axis in zip(masks.items(), axes, strict=True)
@@ -111,7 +112,7 @@ def _checked_fraction(fraction: Any, path: Path) -> Any:
         raise ValueError(
             f'fraction has no value for {path_name(path)}. Give it one, or a default under "*".'
         )
-    if jnp.shape(fraction) == () and isinstance(fraction, jax.core.Tracer):
+    if jnp.shape(fraction) == () and isinstance(fraction, Tracer):
         return fraction
     value = np.asarray(fraction)
     if value.shape or value.dtype.kind not in "iuf" or not 0 <= value < 1:

@@ -7,6 +7,7 @@ atomic rename. docs/run-folders.md gives the format.
 import contextlib
 import csv
 import dataclasses
+import glob
 import io
 import json
 import os
@@ -39,18 +40,20 @@ class RunFolder:
         """Starts or resumes a run with these settings, and holds the folder's lock."""
         import filelock
 
-        _checkpointer()  # a missing Orbax should stop the run before its first training
+        _checkpointer(self.path)  # a missing Orbax should stop the run before it trains
         self.path.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in self.path.iterdir()}
         if _MANIFEST not in names and names - {_LOCK, _MANIFEST + _PARTIAL}:
             raise FileExistsError(
-                f"{self.path} holds other files and is not a run folder. Choose a new or empty folder."
+                f"{self.path} holds other files and is not a run folder. "
+                "Choose a new or empty folder."
             )
         try:
             lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
         except filelock.Timeout:
             raise BlockingIOError(
-                f"Another process is running a search in {self.path}. Wait for it, or choose another folder."
+                f"Another process is running a search in {self.path}. "
+                "Wait for it, or choose another folder."
             ) from None
         with lock:
             if (self.path / _MANIFEST).exists():
@@ -96,13 +99,13 @@ class RunFolder:
     def weights(self, address: Address) -> HostWeights:
         folder = self._folder(address)
         paths = _read_json(folder / "result.json", "arrays")["arrays"]
+        checkpointer = _checkpointer(folder)
         try:
-            checkpointer = _checkpointer()
             arrays = checkpointer.restore(folder / "weights")
         except Exception as error:
             raise ValueError(
-                f"{folder / 'weights'} is damaged ({_first_line(error)}). Restore it from a copy, or "
-                f"delete {folder} and resume the search to train it again."
+                f"{folder / 'weights'} is damaged ({_first_line(error)}). Restore it from a "
+                f"copy, or delete {folder} and resume the search to train it again."
             ) from error
         return {
             name: {tuple(path): arrays[f"{name}_{i}"] for i, path in enumerate(field)}
@@ -123,7 +126,7 @@ class RunFolder:
                         for name, field in weights.items()
                         for i, array in enumerate(field.values())
                     }
-                    _checkpointer().save(folder / "weights", arrays, force=True)
+                    _checkpointer(folder).save(folder / "weights", arrays, force=True)
                 _write_atomically(folder / "result.json", _to_json(record))
                 self._update_table([result])
             except (OSError, ValueError) as error:
@@ -198,10 +201,12 @@ def _nested(arrays: dict[tuple[str, ...], Any]) -> PyTree:
     return {head: _nested({p[1:]: x for p, x in arrays.items() if p[0] == head}) for head in heads}
 
 
-def _checkpointer() -> Any:
+def _checkpointer(folder: Path) -> Any:
     import orbax.checkpoint as ocp
 
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    # Orbax globs for its OCDBT files, so a "[" in the path would leave a checkpoint unreadable.
+    plain = glob.escape(str(folder)) == str(folder)
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=plain))
 
 
 def _order(trial: int, level: int, branch: str) -> tuple:

@@ -18,7 +18,7 @@ from jax import Array
 from cocob_optax._trees import Path, PyTree
 from lottery._jobs import Job, Trained
 from lottery._masks import apply_mask
-from lottery._next_mask import NextMask, shuffled_mask
+from lottery._next_mask import Round, shuffled_mask
 from lottery._outcomes import checked_outcome, to_result
 from lottery._results import Criterion, Level, Result, Weights
 from lottery._settings import Extent, Procedure
@@ -57,7 +57,7 @@ class Search:
     dense_mask: PyTree
     layer_axes: dict[Path, int | None]
     train: Callable[[Job], Trained]
-    next_mask: NextMask
+    next_mask: Callable[[Round], PyTree]
     procedure: Procedure
     extent: Extent
     criterion: Criterion
@@ -120,7 +120,9 @@ class Search:
         dense = self._weights(trial, 0)
         last = self._weights(trial, level - 1, "continued" if method == "continue" else "ticket")
         trained = (dense if method == "one_shot" else last).trained_params
-        mask = self.next_mask(last.mask, trained, dense, self._key(trial, Draw.SCORES), level)
+        mask = self.next_mask(
+            Round(level, last.mask, trained, dense, self._key(trial, Draw.SCORES))
+        )
         return mask if summary(mask).kept < summary(last.mask).kept else None
 
     def _start(self, address: Address) -> tuple[PyTree, PyTree, int]:

@@ -12,10 +12,17 @@ from cocob_optax._trees import PyTree
 Task = Callable[[Callable[[], None]], None]
 
 
+def _devices(tree: PyTree) -> set:
+    return {device for leaf in jax.tree.leaves(tree) for device in leaf.devices()}
+
+
+def on_cpu(tree: PyTree) -> bool:
+    return all(device.platform == "cpu" for device in _devices(tree))
+
+
 def threads_help(tree: PyTree) -> bool:
     """True on one CPU device, where a small network's step cannot keep all the cores busy."""
-    devices = {device for leaf in jax.tree.leaves(tree) for device in leaf.devices()}
-    if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
+    if len(_devices(tree)) > 1 or not on_cpu(tree):
         return False
 
     def settings() -> tuple:

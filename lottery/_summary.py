@@ -57,7 +57,7 @@ def summary(mask: PyTree) -> Summary:
     total   3 / 4   75.00%
     """
     masks = leaves_by_path(mask)
-    if not masks or any(jnp.result_type(keep) != bool for keep in masks.values()):
+    if not masks or any(jnp.result_type(keep) != jnp.bool_ for keep in masks.values()):
         raise ValueError("summary takes a mask of boolean arrays, as from full_mask or prune.")
     counts = jax.device_get(_count_rows(list(masks.values())))
     return Summary(

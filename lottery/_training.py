@@ -14,11 +14,12 @@ from jax import Array
 
 from cocob_optax._trees import PyTree
 from lottery._batches import Arrays, Batches, Stream, batch_length, evaluation_data
-from lottery._jobs import DivergedError, Job, Trained
+from lottery._jobs import DIVERGENCE_ADVICE, DivergedError, Job, Trained
 from lottery._loss import Loss
 from lottery._masked import get_mask, masked, rewind
 from lottery._masks import apply_mask
 from lottery._settings import check_count
+from lottery._side_by_side import on_cpu
 
 # Evaluation keeps no activations for a backward pass, so it has room for larger batches.
 _EVALUATION_BATCH_FACTOR = 10
@@ -105,21 +106,32 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
     one_step = jax.jit(take_step, donate_argnums=0)
 
     @jax.jit(donate_argnums=0)
-    def chunk(carry: _Carry, data: PyTree, indices: Array, length: int, key: Array) -> _Carry:
-        def body(i: Array, carry: _Carry) -> _Carry:
-            return take_step(carry, jax.tree.map(lambda x: x[indices[i]], data), key)
+    def indexed_step(carry: _Carry, data: PyTree, indices: Array, key: Array) -> _Carry:
+        return take_step(carry, jax.tree.map(lambda x: x[indices], data), key)
 
-        return jax.lax.fori_loop(0, length, body, carry)
+    @jax.jit(donate_argnums=0)
+    def chunk(carry: _Carry, data: PyTree, indices: Array, length: int, key: Array) -> _Carry:
+        return jax.lax.fori_loop(
+            0, length, lambda i, c: indexed_step(c, data, indices[i], key), carry
+        )
+
+    loops_are_slow: list[bool] = []  # found out once, from the first job
 
     def advance(carry: _Carry, source: Iterator, length: int, key: Array) -> _Carry:
+        batches = itertools.islice(source, length)
         if isinstance(train_data, Stream):
-            for batch in itertools.islice(source, length):
-                carry = one_step(carry, batch, key)
-            return carry
-        rows = np.stack(list(itertools.islice(source, length)))
+            return functools.reduce(lambda c, batch: one_step(c, batch, key), batches, carry)
+        data, rows = train_data.tree, np.stack(list(batches))
+        if not loops_are_slow:
+            # XLA's CPU backend runs a convolution's gradient 30 times slower inside a loop.
+            program = str(indexed_step.trace(carry, data, rows[0], key).jaxpr)
+            loops_are_slow.append(on_cpu(carry.params) and "conv_general_dilated" in program)
+        if loops_are_slow[0]:
+            return functools.reduce(lambda c, row: indexed_step(c, data, row, key), rows, carry)
         # A short chunk is padded to the usual shape.
-        indices = np.resize(rows, (min(eval_every, steps), rows.shape[1]))
-        return chunk(carry, train_data.tree, indices, length, key)
+        return chunk(
+            carry, data, np.resize(rows, (min(eval_every, steps), rows.shape[1])), length, key
+        )
 
     @jax.jit
     def snapshot(carry: _Carry) -> tuple[PyTree, PyTree]:
@@ -164,7 +176,7 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
             if not math.isfinite(validation_loss):
                 raise DivergedError(
                     f"Training diverged in {job}: the validation loss is {validation_loss} at step "
-                    f"{check}. Look for NaNs in the data, and lower the learning rate if there is one."
+                    f"{check}. {DIVERGENCE_ADVICE}"
                 )
             if best is None or validation_loss < best["validation_loss"]:
                 best, best_model = checks[-1], model
@@ -177,6 +189,6 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
         metrics = {f"early_stop_{name}": value for name, value in early.items()}
         metrics |= {f"final_{name}": value for name, value in final.items() if name != "step"}
         curves = {name: [check[name] for check in checks] for name in best}
-        return Trained(*model, metrics, curves)
+        return Trained(model[0], model[1], metrics, curves)
 
     return train

@@ -154,7 +154,7 @@ def _as_functions(build: Callable[..., Any], augment: bool) -> dict[str, Callabl
     return {"init": init, "loss": loss, "forward": forward}
 
 
-def _crop_and_flip(key: Array, images: Array, margin: int = 4) -> Array:
+def _crop_and_flip(key: Array, images: Any, margin: int = 4) -> Array:
     def one(key: Array, image: Array) -> Array:
         shift_key, flip_key = jax.random.split(key)
         padded = jnp.pad(image, ((margin, margin), (margin, margin), (0, 0)))

@@ -66,7 +66,7 @@ def run(
         rewind_step: Rewind to this step, not to the start.
         score: magnitude, random, snip, synflow, or your own function as module:name.
         scope: Rank all layers together, or each by itself. By default the paper's.
-        fraction: The share of survivors that a round removes, in every layer. By default the paper's.
+        fraction: The share of survivors that a round removes. By default the paper's.
         layer_fractions: Other shares for some layers, as in: output 0.1 dense/0 0.3
         exclude: Layers to leave unpruned, as in: output conv/0
         rounds: The last level. 15 if nothing else would stop the search.
@@ -80,7 +80,7 @@ def run(
         seed: The same seed gives the same results.
         out: The run folder. By default runs/RECIPE-DATA-OPTIMIZER.
     """
-    chosen = _imported(recipe, Recipe) if ":" in recipe else get_recipe(recipe)
+    chosen: Recipe = _imported(recipe, Recipe) if ":" in recipe else get_recipe(recipe)
     data = data or chosen.data
     if steps is None:
         steps = min(chosen.steps, _DIGITS_STEPS) if data == "digits" else chosen.steps
