@@ -1,0 +1,89 @@
+"""Runs the short examples, and every Python block of the README and the docs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+import cocob_optax
+import lottery.recipes
+
+ROOT = Path(__file__).parent.parent
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def page(name):
+    """A page's blocks run in order, and share their names."""
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL):
+        exec(compile(block, name, "exec"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["linen_train_state", "nnx_optimizer"])
+def test_flax_examples_learn_digits(name):
+    assert example(name)["accuracy"] > 0.95
+
+
+def test_clipping_and_decay():
+    chex.assert_trees_all_close(
+        example("clipping_and_decay")["params"], {"kernel": 0.5, "bias": 1}, atol=1e-3
+    )
+
+
+def test_vmap_over_seeds():
+    np.testing.assert_allclose(example("vmap_over_seeds")["weights"], [[1, -2, 3]] * 8, atol=1e-3)
+
+
+def test_orbax_checkpoint():
+    names = example("orbax_checkpoint")
+    chex.assert_trees_all_equal(names["resumed"], names["uninterrupted"])
+
+
+def test_from_optax_contrib():
+    ordinary, tiny = example("from_optax_contrib")["results"].values()
+    np.testing.assert_allclose([ordinary[1], tiny[1]], ordinary[0], rtol=1e-4)
+    assert tiny[0] < tiny[1] / 100
+
+
+def test_readme_quick_start():
+    ticket = page("README.md")["ticket"]
+    assert ticket.remaining < 0.7
+    assert ticket.metrics["final_validation_accuracy"] > 0.9
+
+
+def test_optimizers_page():
+    assert page("docs/optimizers.md")["answer"] == pytest.approx(10, abs=0.5)
+
+
+def test_pruning_page():
+    names = page("docs/pruning.md")
+    assert (
+        np.count_nonzero(names["params"]["hidden"]["kernel"])
+        + np.count_nonzero(names["params"]["output"]["kernel"])
+        == 640
+    )
+    assert np.count_nonzero(names["model"].kernel[...]) == 25
+
+
+def test_search_page():
+    names = page("docs/search.md")
+    assert names["level"].remaining == names["own_levels"][1].remaining == 0.8
+    assert names["level"].trained_state["layers_1"]["mean"].any()
+
+
+def test_every_public_name_is_in_the_docs():
+    docs = "".join(file.read_text("utf-8") for file in (ROOT / "docs").glob("*.md"))
+    names = [*cocob_optax.__all__, *lottery.__all__, *lottery.recipes.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", docs)] == []
