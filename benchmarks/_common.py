@@ -35,8 +35,8 @@ def print_race(
     ours = statistics.median(next(iter(times.values())))
     for name, seconds in times.items():
         median = statistics.median(seconds)
-        spread = f"({scale * min(seconds):.3g} to {scale * max(seconds):.3g})"
+        spread = f"({scale * min(seconds):.4g} to {scale * max(seconds):.4g})"
         print(
-            f"  {name:<28} {scale * median:8.3g} {unit} {spread:<22} {median / ours:5.1f}x",
+            f"  {name:<28} {scale * median:8.4g} {unit} {spread:<22} {median / ours:5.1f}x",
             flush=True,
         )

@@ -1,0 +1,39 @@
+"""The lottery paper's experiments, as run for docs/lottery-experiments.md.
+
+Each is a `lottery run` in its own folder, so repeating the script resumes it.
+"""
+
+from pathlib import Path
+
+import tyro
+
+from lottery.recipes._command import main as lottery
+
+_LENET = "lenet --steps 20000 --rounds 18"
+_TRIALS = "--trials 3 --controls reinit random_mask --control-levels 7 15 18"
+RUNS = {
+    "headline": "lenet",
+    "adam": f"{_LENET} {_TRIALS} --optimizer adam",
+    "cocob": f"{_LENET} {_TRIALS}",
+    "one-shot": f"{_LENET} --optimizer adam --method one_shot --controls",
+    "continued": f"{_LENET} --optimizer adam --method continue --controls",
+    # A round removes as much as three of the paper's.
+    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 7000 "
+    "--eval-every 250 --rounds 5 --control-levels 2 4 5 "
+    "--layer-fractions conv 0.271 dense 0.488 output 0.271",
+}
+
+
+def main(
+    runs: tuple[str, ...] = tuple(RUNS),
+    mnist: str = "mnist",
+    cifar10: str = "cifar10",
+    out: Path = Path("runs"),
+) -> None:
+    for name in runs:
+        data = mnist if RUNS[name].startswith("lenet") else cifar10
+        lottery(["run", *RUNS[name].split(), "--data", data, "--out", str(out / name)])
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
