@@ -1,7 +1,7 @@
 """Batches from the two kinds of data: arrays held on the device, and streams."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cocob_optax._trees import PyTree, leaves_by_path, path_name
+from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 
 # Past these, data to evaluate on is taken to be endless.
 MAX_EVALUATION_BATCHES = 100_000
@@ -40,15 +40,15 @@ class Arrays:
 
 @dataclass(frozen=True)
 class Stream:
-    """Batches that the user makes. `open(seed)` starts an epoch."""
+    """Batches that the user makes: an iterable, or a function from an epoch's seed to one."""
 
     name: str
-    open: Callable[[int], Iterable[PyTree]]
+    source: Any
 
     def epoch(self, seed: int) -> Iterator[PyTree]:
         batch = None
-        for batch in self.open(seed):
-            yield jax.tree.map(_as_array, batch)
+        for batch in self.source if isinstance(self.source, Iterable) else self.source(seed):
+            yield _as_arrays(self.name, batch)
         if batch is None:
             raise ValueError(
                 f"{self.name} is empty, or is an iterator that has run out. Pass something that "
@@ -70,7 +70,7 @@ def training_data(data: Any, batch_size: int) -> Arrays | Stream:
     if not _is_arrays(data):
         return _stream("train_data", data)
     size = _checked_size("train_data", data)
-    return Arrays(jax.tree.map(lambda x: jnp.asarray(_as_array(x)), data), size, batch_size)
+    return Arrays(jax.tree.map(jnp.asarray, _as_arrays("train_data", data)), size, batch_size)
 
 
 def evaluation_data(name: str, data: Any, batch_size: int) -> Batches:
@@ -81,7 +81,7 @@ def evaluation_data(name: str, data: Any, batch_size: int) -> Batches:
         step = next(
             (n for n in range(batch_size, batch_size // 2, -1) if size % n == 0), batch_size
         )
-        arrays = jax.tree.map(_as_array, data)
+        arrays = _as_arrays(name, data)
         return [
             jax.tree.map(lambda x, i=i: jnp.asarray(x[i : i + step]), arrays)
             for i in range(0, size, step)
@@ -108,13 +108,11 @@ def _finite(name: str, batches: Iterable[PyTree], *, keep: bool) -> Iterator[PyT
 
 
 def _stream(name: str, data: Any) -> Stream:
-    if isinstance(data, Iterable) or hasattr(data, "__getitem__"):
-        return Stream(name, lambda seed: data)
-    if callable(data):
-        return Stream(name, data)  # pyright: ignore[reportArgumentType]
+    if isinstance(data, Iterable) or callable(data):
+        return Stream(name, data)
     raise ValueError(
-        f"{name} is {data!r}. Pass arrays such as (inputs, labels), an iterable of batches, or a "
-        "function from a seed to one."
+        f"{name} is a {type(data).__name__}. Pass arrays such as (inputs, labels), an iterable of "
+        "batches, or a function from a seed to one. Put a data set of single examples in a loader."
     )
 
 
@@ -135,8 +133,17 @@ def _is_arrays(data: Any) -> bool:
     return hasattr(data, "shape") or (data is not None and not jax.tree_util.all_leaves([data]))
 
 
-def _as_array(x: Any) -> Any:
-    return x if isinstance(x, jax.Array) else np.asarray(x)
+def _as_arrays(name: str, tree: PyTree) -> PyTree:
+    def as_array(path: Path, x: Any) -> Any:
+        array = x if isinstance(x, jax.Array) else np.asarray(x)
+        if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
+            raise ValueError(
+                f"{name} holds text or objects at {path_name(path)}. Leave that field out, or "
+                "turn it into numbers."
+            )
+        return array
+
+    return map_by_path(as_array, tree)
 
 
 def _checked_size(name: str, data: PyTree) -> int:

@@ -6,20 +6,19 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
 import cocob_optax
-from cocob_optax._trees import PyTree, leaves_by_path
+from cocob_optax._trees import PyTree
 from lottery import _fingerprints as fingerprint
 from lottery._batches import training_data
+from lottery._init import check_trainable, check_varies, with_state
 from lottery._jobs import DivergedError, Job, Trained
 from lottery._loss import Loss
 from lottery._masks import Prunable, as_names, full_mask
 from lottery._next_mask import mask_chooser
-from lottery._pruning import Scope, by_name, check_request
+from lottery._pruning import Scope, check_request
 from lottery._results import Criterion, Level
 from lottery._run_folder import RunFolder
 from lottery._search import Draw, Progress, Search, key_for
@@ -125,12 +124,12 @@ def find_tickets(
     data = None if train_data is None else training_data(train_data, batch_size)
     next_mask = mask_chooser(procedure, objective, data, forward)
 
-    init_model = _with_state(init, has_state or bool(objective and objective.names("state")))
+    init_model = with_state(init, has_state or bool(objective and objective.names("state")))
     params, state = init_model(key_for(seed, 0, Draw.INIT))
     mask = full_mask(params, prunable, exclude=exclude)
     masks, _, layer_axes = check_request(params, mask, fraction, scope, layer_axis)
     if "reinit" in controls:
-        _check_init_varies(params, init_model(key_for(seed, 0, Draw.INIT, 1))[0], masks)
+        check_varies(params, init_model(key_for(seed, 0, Draw.INIT, 1))[0], masks)
 
     training = None
     if train is None:
@@ -139,6 +138,7 @@ def find_tickets(
                 "find_tickets needs `loss`, `train_data`, `validation_data` and `steps`, or else "
                 "your own training function as `train`."
             )
+        check_trainable(params)
         optimizer = cocob_optax.cocob() if optimizer is None else optimizer
         training = Training.of(
             objective,
@@ -163,26 +163,12 @@ def find_tickets(
 
     store, writing = MemoryStore(), contextlib.nullcontext()
     if out is not None:
-        settings = {
-            **{
-                field.name: getattr(procedure, field.name)
-                for field in dataclasses.fields(procedure)
-            },
-            "fraction": by_name(fraction),
-            "layer_axis": by_name(layer_axis),
-            "score": fingerprint.of_function(score) if callable(score) else score,
-            "params": fingerprint.of_shapes(params),
-            "state": fingerprint.of_shapes(state),
-            "prunable": fingerprint.of_shapes(mask),
-            "init": fingerprint.of_values(params),
-            "steps": steps,
-            "tags": dict(tags or {}),
-        }
-        settings |= (
-            fingerprint.of_training(training, params, state)
-            if training
-            else {"train": fingerprint.of_function(train)}
-        )
+        settings = fingerprint.of_search(procedure, params, state, mask)
+        settings |= {"steps": steps, "tags": dict(tags or {})}
+        if training:
+            settings |= fingerprint.of_training(training, params, state)
+        else:
+            settings["train"] = fingerprint.of_function(train)
         store = RunFolder(out)
         plan = {"extent": dataclasses.asdict(extent), "criterion": dataclasses.asdict(criterion)}
         writing = store.writing(settings, plan)
@@ -211,33 +197,3 @@ def find_tickets(
             error.levels = levels
             raise
     return levels
-
-
-def _with_state(
-    init: Callable[[Array], PyTree], has_state: bool
-) -> Callable[[Array], tuple[PyTree, PyTree]]:
-    if not callable(init):
-        raise ValueError(
-            "init must be a function from a key to the parameters. For weights that you already "
-            "have, pass `lambda key: params` and controls=()."
-        )
-
-    def init_model(key: Array) -> tuple[PyTree, PyTree]:
-        model = init(key)
-        if has_state and not (isinstance(model, tuple) and len(model) == 2):
-            raise ValueError("The model has state, so init must return (params, state).")
-        # An explicit dtype drops weak types, which would make later levels compile again.
-        return jax.tree.map(
-            lambda x: jnp.asarray(x, jax.typeof(x).dtype), model if has_state else (model, None)
-        )
-
-    return init_model
-
-
-def _check_init_varies(first: PyTree, second: PyTree, masks: Iterable) -> None:
-    a, b = leaves_by_path(first), leaves_by_path(second)
-    if all(jnp.array_equal(a[path], b[path]) for path in masks):
-        raise ValueError(
-            "init returns the same weights for any key, so the reinit control would only repeat "
-            "the ticket. Use the key, or pass controls=()."
-        )

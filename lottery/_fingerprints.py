@@ -4,6 +4,7 @@ Functions are known by what they compute, not by their text or compiled form, so
 function or a newer JAX still resumes a run.
 """
 
+import functools
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,11 @@ from jax import Array
 from cocob_optax._trees import PyTree, leaves_by_path, path_name
 from lottery._batches import Arrays, Batches, Stream
 from lottery._loss import Loss
+from lottery._pruning import by_name
+from lottery._settings import Procedure
 from lottery._training import Training
 
-_PROBE = "probe"  # marks numbers that may differ by rounding
+_PROBE = "~"  # marks numbers that may differ by rounding
 _TOLERANCE = 1e-3
 
 
@@ -33,7 +36,7 @@ def differences(saved: dict[str, Any], given: dict[str, Any], prefix: str = "") 
                 found.append(f"{prefix}{name} was {_shown(old)} and is now {_shown(new)}")
         elif _PROBE not in old.keys() & new.keys():
             found += differences(old, new, f"{prefix}{name}: ")[:3]
-        elif not _close(old[_PROBE], new[_PROBE]):
+        elif old.get("on") == new.get("on") and not _close(old[_PROBE], new[_PROBE]):
             found.append(f"{prefix}{name} behaves differently")
     return found
 
@@ -47,27 +50,46 @@ def _close(a: list, b: list) -> bool:
     return np.shape(a) == np.shape(b) and np.allclose(a, b, _TOLERANCE, noise, equal_nan=True)
 
 
-def of_shapes(tree: PyTree) -> dict[str, str]:
+def of_search(procedure: Procedure, params: PyTree, state: PyTree, mask: PyTree) -> dict[str, Any]:
+    return vars(procedure) | {
+        "fraction": by_name(procedure.fraction),
+        "layer_axis": by_name(procedure.layer_axis),
+        "score": of_function(procedure.score) if callable(procedure.score) else procedure.score,
+        "params": _of_shapes(params),
+        "state": _of_shapes(state),
+        "prunable": _of_shapes(mask),
+        "init": _of_values(params),
+    }
+
+
+def _of_shapes(tree: PyTree) -> dict[str, str]:
     return {
         path_name(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves_by_path(tree).items()
     }
 
 
 def of_function(function: Callable) -> str:
-    """Only its name: there is no cheap way to try a whole training function."""
-    function = getattr(function, "func", function)
+    """Its name, and any numbers bound to it: there is no cheap way to try a training function."""
+    if isinstance(function, functools.partial):
+        bound = function.keywords.items()
+        numbers = [f"{name}={x}" for name, x in sorted(bound) if isinstance(x, int | float)]
+        return ", ".join([of_function(function.func), *numbers])
     return getattr(function, "__name__", type(function).__name__)
 
 
 def of_training(training: Training, params: PyTree, state: PyTree) -> dict[str, Any]:
     data = training.train_data
+    # Validation batches cut from arrays are too large to differentiate. A stream's first batch is
+    # not taken from the training data, where it would be lost to an iterator.
+    batch = next(data.endless(0) if isinstance(data, Arrays) else iter(training.validation))
     return {
         "batch_size": data.batch_size if isinstance(data, Arrays) else None,
         "eval_every": training.eval_every,
         "train_data": _of_data([data.tree] if isinstance(data, Arrays) else data),
         "validation_data": _of_data(training.validation),
         "test_data": training.test and _of_data(training.test),
-        "loss": _of_loss(training.loss, params, state, next(iter(training.validation))),
+        "loss": _of_loss(training.loss, params, state, batch),
+        "metrics": training.metric_names(params, state),
         "optimizer": _of_optimizer(
             training.optimizer, training.eval_params, params, training.steps
         ),
@@ -76,7 +98,10 @@ def of_training(training: Training, params: PyTree, state: PyTree) -> dict[str, 
 
 def _of_data(batches: Batches) -> str:
     if isinstance(batches, Stream):
-        return "a stream"  # which may be shuffled, endless or slow to read
+        if not isinstance(batches.source, list):
+            # It may be shuffled, endless or slow to read. A PyTorch loader tells its batch size.
+            return f"a stream, batch size {getattr(batches.source, 'batch_size', 'unknown')}"
+        return f"{len(batches.source)} batches, {_of_data(list(batches))}"
     checksums: dict[int, int] = {}  # one a leaf, so that they do not depend on the batch size
     for batch in batches:
         for i, x in enumerate(jax.tree.leaves(batch)):
@@ -86,7 +111,7 @@ def _of_data(batches: Batches) -> str:
     return "crc32 " + " ".join(f"{checksum:08x}" for checksum in checksums.values())
 
 
-def of_values(tree: PyTree) -> dict[str, list]:
+def _of_values(tree: PyTree) -> dict[str, list]:
     """Each leaf's total size and its first entry."""
     leaves = [np.asarray(x, float).ravel() for x in jax.tree.leaves(tree) if jnp.size(x)]
     return {_PROBE: [[np.abs(x).sum(), x[0]] for x in leaves]}
@@ -97,7 +122,10 @@ def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[s
 
     def made_up(x: Array) -> np.ndarray:
         ramp = (np.arange(x.size) % 17 / 16).reshape(x.shape)
-        return (ramp if jnp.issubdtype(x.dtype, jnp.floating) else np.ones(x.shape)).astype(x.dtype)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            # Pixels may vary, but the only label or token sure to be valid is a small one.
+            ramp = 255 * ramp if x.dtype == np.uint8 and x.ndim > 2 else np.ones(x.shape)
+        return ramp.astype(x.dtype)
 
     @jax.jit
     def probe(params: PyTree, state: PyTree, batch: PyTree) -> list[Any]:
@@ -107,7 +135,9 @@ def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[s
         return [value, sum(jnp.abs(g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads))]
 
     with jax.default_matmul_precision("highest"):
-        return {_PROBE: [float(x) for x in probe(params, state, jax.tree.map(made_up, batch))]}
+        numbers = [float(x) for x in probe(params, state, jax.tree.map(made_up, batch))]
+    # A stream's first batch may have another shape next time, and then tells nothing.
+    return {_PROBE: numbers, "on": [list(x.shape) for x in jax.tree.leaves(batch)]}
 
 
 def _of_optimizer(

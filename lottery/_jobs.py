@@ -17,7 +17,7 @@ class Job:
     mask: PyTree
     key: Array  # for the order of the data and for dropout
     start_step: int  # the step that the schedule starts from
-    stop_step: int | None  # None trains to the end; a number asks for the weights to rewind to
+    keep_step: int | None  # asks for the weights after this step, as `Trained.rewind_point`
     trial: int
     level: int
     branch: str
@@ -25,6 +25,12 @@ class Job:
 
     def __str__(self) -> str:
         return f"trial {self.trial}, level {self.level}, branch {self.branch}"
+
+    def diverged(self, evidence: str) -> "DivergedError":
+        advice = "Look for NaNs in the data, and lower the learning rate if there is one."
+        if self.branch in ("reinit", "random_mask"):
+            advice = "To go on without this control, choose other controls or control levels."
+        return DivergedError(f"Training diverged in {self}: {evidence}. {advice}")
 
 
 @dataclass(frozen=True)
@@ -39,9 +45,7 @@ class Trained:
     state: PyTree = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     curves: Mapping[str, Sequence[float]] = field(default_factory=dict)
-
-
-DIVERGENCE_ADVICE = "Look for NaNs in the data, and lower the learning rate if there is one."
+    rewind_point: tuple[PyTree, PyTree] | None = None  # params and state at `Job.keep_step`
 
 
 class DivergedError(ValueError):

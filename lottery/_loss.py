@@ -11,9 +11,14 @@ from jax import Array
 from cocob_optax._trees import PyTree
 
 
+def _named_after(function: Callable, positional: int) -> list[str]:
+    # NNX users call their parameters `state`, so the positional names mean nothing.
+    return list(inspect.signature(function).parameters)[positional:]
+
+
 def call_with_named(function: Callable, *args: Any, **offered: Any) -> Any:
     """Calls `function` with those of the keyword arguments that it names."""
-    named = inspect.signature(function).parameters
+    named = _named_after(function, len(args))
     return function(*args, **{name: value for name, value in offered.items() if name in named})
 
 
@@ -31,7 +36,7 @@ class Loss:
             )
 
     def names(self, argument: str) -> bool:
-        return argument in inspect.signature(self.function).parameters
+        return argument in _named_after(self.function, 2)
 
     def __call__(
         self, params: PyTree, batch: PyTree, state: PyTree, key: Array, training: bool
@@ -54,4 +59,4 @@ class Loss:
         metrics = {
             name: jnp.mean(x, dtype=float) for name, x in {**parts[1], "loss": parts[0]}.items()
         }
-        return parts[0], (metrics, parts[-1] if self.names("state") else None)
+        return parts[0], (metrics, parts[-1] if self.names("state") else state)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cocob_optax._trees import PyTree, leaves_by_path, path_name
-from lottery._jobs import DIVERGENCE_ADVICE, DivergedError, Job, Trained
+from lottery._jobs import Job, Trained
 from lottery._masks import matched_masks
 from lottery._results import Result
 from lottery._stores import Address
@@ -22,25 +22,19 @@ def checked_outcome(
             f"The training function returned a {type(trained).__name__}. "
             "Return lottery.Trained(params, state, metrics)."
         )
-    for name, tree, expected in zip(
-        ("params", "state"), (trained.params, trained.state), like, strict=True
-    ):
-        got, wanted = (
-            {p: jnp.shape(x) for p, x in leaves_by_path(t).items()} for t in (tree, expected)
-        )
-        for path, _ in got.items() ^ wanted.items():
+    _check_shapes((trained.params, trained.state), like)
+    if job.keep_step is not None:
+        if trained.rewind_point is None:
             raise ValueError(
-                f"Training must return {name} shaped as `init` made it, but {path_name(path)} is "
-                f"{got.get(path, 'absent')} where it was {wanted.get(path, 'absent')}."
+                f"Late rewinding needs the weights after step {job.keep_step} (job.keep_step). "
+                "Return copies of them as Trained(..., rewind_point=(params, state))."
             )
+        _check_shapes(trained.rewind_point, like)
     weights = leaves_by_path(trained.params)
     finite, leaked = jax.device_get(_inspect(weights, matched_masks(trained.params, mask)))
     for path in weights:
         if not finite[path]:
-            raise DivergedError(
-                f"Training diverged in {job}: {path_name(path)} holds NaN or infinite weights. "
-                f"{DIVERGENCE_ADVICE}"
-            )
+            raise job.diverged(f"{path_name(path)} holds NaN or infinite weights")
         if leaked.get(path):
             raise ValueError(
                 f"Training in {job} left pruned weights of {path_name(path)} non-zero. "
@@ -65,6 +59,16 @@ def to_result(address: Address, mask: PyTree, trained: Trained) -> Result:
         curves={name: np.asarray(values).tolist() for name, values in trained.curves.items()},
         leaves={name: list(count) for name, count in counts.leaves.items()},
     )
+
+
+def _check_shapes(model: tuple[PyTree, PyTree], like: tuple[PyTree, PyTree]) -> None:
+    for name, *trees in zip(("params", "state"), model, like, strict=True):
+        got, wanted = ({p: jnp.shape(x) for p, x in leaves_by_path(t).items()} for t in trees)
+        for path, _ in got.items() ^ wanted.items():
+            raise ValueError(
+                f"Training must return {name} shaped as `init` made it, but {path_name(path)} is "
+                f"{got.get(path, 'absent')} where it was {wanted.get(path, 'absent')}."
+            )
 
 
 @jax.jit

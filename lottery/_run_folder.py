@@ -16,11 +16,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from cocob_optax._trees import PyTree
 from lottery._fingerprints import differences
-from lottery._results import Level, Result
+from lottery._results import Criterion, Level, Result
 from lottery._stores import Address, HostWeights, template, weights_from_host
 
 FORMAT_VERSION = 1
@@ -88,6 +86,9 @@ class RunFolder:
             )
         return manifest
 
+    def criterion(self) -> Criterion:
+        return Criterion(**self.manifest()["plan"]["criterion"])
+
     def results(self, trial: int | str = "*", level: int | str = "*") -> list[Result]:
         files = self.path.glob(f"trial_{trial}/level_{level}/*/result.json")
         return sorted(map(_read_result, files), key=lambda r: _order(r.trial, r.level, r.branch))
@@ -104,7 +105,7 @@ class RunFolder:
             arrays = checkpointer.restore(folder / "weights")
         except Exception as error:
             raise ValueError(
-                f"{folder / 'weights'} is damaged ({_first_line(error)}). Restore it from a "
+                f"{folder / 'weights'} is damaged ({_cause(error)}). Restore it from a "
                 f"copy, or delete {folder} and resume the search to train it again."
             ) from error
         return {
@@ -131,7 +132,7 @@ class RunFolder:
                 self._update_table([result])
             except (OSError, ValueError) as error:
                 raise OSError(
-                    f"Could not save {folder}: {_first_line(error)}. Earlier trainings are safe. "
+                    f"Could not save {folder}: {_cause(error)}. Earlier trainings are safe. "
                     "If the disk is full, free some space, then repeat the search to resume it."
                 ) from error
 
@@ -180,7 +181,7 @@ def load_level(
         state_like: The same for the model's state.
     """
     run = RunFolder(folder)
-    run.manifest()
+    criterion = run.criterion()
     branches = {result.branch: result for result in run.results(trial, level)}
     if "ticket" not in branches:
         finished = [r.level for r in run.results(trial) if r.branch == "ticket"]
@@ -191,7 +192,7 @@ def load_level(
     params_like = _nested(host["params"]) if like is None else like
     state_like = _nested(host["state"]) if state_like is None else state_like
     weights = weights_from_host(host, *template((params_like, state_like)))
-    return Level(trial, level, branches, lambda: weights)
+    return Level(trial, level, branches, lambda: weights, criterion)
 
 
 def _nested(arrays: dict[tuple[str, ...], Any]) -> PyTree:
@@ -213,12 +214,22 @@ def _order(trial: int, level: int, branch: str) -> tuple:
     return trial, level, branch != "ticket", branch
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__
+def _cause(error: Exception) -> str:
+    """The root of a chain such as "Error writing a: Failed to write b: No space left [details]"."""
+    line = str(error).partition("\n")[0]
+    return getattr(error, "strerror", None) or line.partition(" [")[0].rpartition(": ")[2] or line
 
 
 def _to_json(content: Any, indent: int | None = None) -> str:
-    return json.dumps(content, indent=indent, default=lambda x: jax.device_get(x).tolist())
+    return json.dumps(content, indent=indent, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise ValueError(f"A run folder cannot record {value!r}. Use numbers, text, lists and dicts.")
 
 
 def _read_result(file: Path) -> Result:

@@ -79,9 +79,8 @@ class Search:
 
     def _is_last(self, level: Level, dense: Level) -> bool:
         extent = self.extent
-        if extent.stop_below_dense and not self.criterion.matches(
-            [level.branches["ticket"]], [dense.branches["ticket"]]
-        ):
+        tickets = level.branches["ticket"], dense.branches["ticket"]
+        if extent.stop_below_dense and not self.criterion.margin(*tickets) >= 0:
             return True
         sparse_enough = (
             extent.sparsity is not None and 1 - level.remaining >= extent.sparsity - 1e-12
@@ -101,9 +100,8 @@ class Search:
             run_tasks(tasks, side_by_side=self.side_by_side)
         results = {a.branch: result for a in addresses if (result := self.store.result(a))}
         # Not a bound method, which would keep the training data alive as long as the level.
-        return Level(
-            trial, level, results, functools.partial(_load, self.store, addresses[0], self.like)
-        )
+        weights = functools.partial(_load, self.store, addresses[0], self.like)
+        return Level(trial, level, results, weights, self.criterion)
 
     def _weights(self, trial: int, level: int, branch: str = "ticket") -> Weights:
         return _load(self.store, Address(trial, level, branch if level else "ticket"), self.like)
@@ -151,21 +149,18 @@ class Search:
             check()
             self.on_progress(Progress(*address, step))
 
-        def train(stop_step: int | None) -> Trained:
-            # A level's branches see the same batches, which takes noise out of their comparison.
-            key = self._key(trial, Draw.TRAINING, level)
-            own_params, own_state, own_mask = jax.tree.map(jnp.array, (params, state, mask))
-            job = Job(
-                own_params, own_state, own_mask, key, start_step, stop_step, *address, report_step
-            )
-            report_step(start_step)
-            return checked_outcome(self.train(job), job, mask, self.like)
-
-        trained = train(None)
-        if level == 0 and self.procedure.rewind_step and self.procedure.method != "lr_rewind":
-            # The same key retraces the dense network's first steps.
-            early = train(self.procedure.rewind_step)
-            params, state = early.params, early.state
+        # A level's branches see the same batches, which takes noise out of their comparison.
+        key = self._key(trial, Draw.TRAINING, level)
+        rewinds_here = level == 0 and self.procedure.method != "lr_rewind"
+        keep_step = (self.procedure.rewind_step or None) if rewinds_here else None
+        own_params, own_state, own_mask = jax.tree.map(jnp.array, (params, state, mask))
+        job = Job(
+            own_params, own_state, own_mask, key, start_step, keep_step, *address, report_step
+        )
+        report_step(start_step)
+        trained = checked_outcome(self.train(job), job, mask, self.like)
+        if keep_step and trained.rewind_point:
+            params, state = trained.rewind_point
         result = to_result(address, mask, trained)
         weights = Weights(mask, params, state, trained.params, trained.state)
         self.store.save(result, to_host(weights) if branch in ("ticket", "continued") else None)

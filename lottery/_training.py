@@ -14,7 +14,7 @@ from jax import Array
 
 from cocob_optax._trees import PyTree
 from lottery._batches import Arrays, Batches, Stream, batch_length, evaluation_data
-from lottery._jobs import DIVERGENCE_ADVICE, DivergedError, Job, Trained
+from lottery._jobs import Job, Trained
 from lottery._loss import Loss
 from lottery._masked import get_mask, masked, rewind
 from lottery._masks import apply_mask
@@ -162,22 +162,22 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
         params, opt_state = rewind(job.params, job.mask, tx, step=job.start_step)
         carry = _Carry(params, job.state, opt_state, jnp.int32(job.start_step))
 
-        end = steps if job.stop_step is None else job.stop_step
         first_check = (job.start_step // eval_every + 1) * eval_every
+        check_steps = {*range(first_check, steps, eval_every), steps}
+        stops = sorted({job.start_step, job.keep_step or steps, *check_steps})
         checks: list[dict[str, float]] = []
-        model = best_model = best = None
-        for step, check in itertools.pairwise(
-            [job.start_step, *range(first_check, end, eval_every), end]
-        ):
+        model = best_model = best = rewind_point = None
+        for step, check in itertools.pairwise(stops):
             carry = advance(carry, source, check - step, key)
             model = snapshot(carry)
+            if check == job.keep_step:
+                rewind_point = model
+            if check not in check_steps:
+                continue
             checks.append({"step": check, **evaluate(model, "validation", validation)})
             validation_loss = checks[-1]["validation_loss"]
             if not math.isfinite(validation_loss):
-                raise DivergedError(
-                    f"Training diverged in {job}: the validation loss is {validation_loss} at step "
-                    f"{check}. {DIVERGENCE_ADVICE}"
-                )
+                raise job.diverged(f"the validation loss is {validation_loss} at step {check}")
             if best is None or validation_loss < best["validation_loss"]:
                 best, best_model = checks[-1], model
             job.report_step(check)
@@ -189,6 +189,6 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
         metrics = {f"early_stop_{name}": value for name, value in early.items()}
         metrics |= {f"final_{name}": value for name, value in final.items() if name != "step"}
         curves = {name: [check[name] for check in checks] for name in best}
-        return Trained(model[0], model[1], metrics, curves)
+        return Trained(model[0], model[1], metrics, curves, rewind_point)
 
     return train

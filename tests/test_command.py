@@ -32,7 +32,7 @@ def figures(folder):
 
 
 def test_run_on_digits_then_resume_then_refuse(capsys):
-    command = ["run", "--steps", "300", "--rounds", "2"]
+    command = ["run", "--steps", "300", "--rounds", "2", "--tolerance", "0.02"]
     main(command)
     table = rows("runs/lenet-digits-cocob")
     # 19,200 and 30,000 weights lose 20% twice, and 1,000 lose 10% twice.
@@ -40,7 +40,10 @@ def test_run_on_digits_then_resume_then_refuse(capsys):
     assert [row["branch"] for row in table] == ["ticket", "ticket", "reinit", "ticket", "reinit"]
     assert all(float(row["early_stop_test_accuracy"]) > 0.94 for row in table)
     assert figures("runs/lenet-digits-cocob") == FIGURES
-    assert "matches the dense network" in capsys.readouterr().out
+    assert (
+        "Smallest ticket that matches the dense network: level 2, with 64.3%"
+        in capsys.readouterr().out
+    )
 
     main(command)
     assert " left  validation" not in capsys.readouterr().out  # no training ran
@@ -85,12 +88,7 @@ def test_report_on_python_runs_side_by_side_one_unfinished(capsys):
     main(["report", "first", name])
     output = capsys.readouterr().out
     assert f"{name} (unfinished)" in " ".join(output.split())
-    best = max(
-        r.level
-        for r in lottery.load_results(name)
-        if r.branch == "ticket" and r.metrics["validation_accuracy"]
-    )
-    assert f"dense network: level {best}," in output.splitlines()[-2]
+    assert "Judged to level 0, which every trial reached." in output.splitlines()[-2]
     assert figures("first/comparison") == FIGURES
     with pytest.raises(SystemExit, match="not empty"):
         main(["report", "first", "--out", "first"])

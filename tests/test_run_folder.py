@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import os
 import shutil
@@ -6,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import tracemalloc
 from pathlib import Path
 
 import chex
@@ -149,7 +151,9 @@ def test_more_rounds_trials_and_controls_extend_a_run(tmp_path):
         ({"optimizer": co.cocob(weight_decay=1e-5)}, "optimizer behaves differently"),
         ({"loss": lambda p, b: 1.1 * toy.loss(p, b)[0]}, "loss behaves differently"),
         ({"train_data": (toy.TRAIN[0], 1 - toy.TRAIN[1])}, "train_data was 'crc32"),
-        ({"tags": {"note": 1}}, "tags: note was unset and is now 1"),
+        ({"loss": lambda p, b: toy.loss(p, b)[0]}, r"metrics was \['accuracy', 'loss'\]"),
+        ({"test_data": [toy.VALIDATION]}, "test_data was .* is now '1 batches, crc32"),
+        ({"tags": {"note": Path("a")}}, "tags: note was unset and is now 'a'"),
     ],
 )
 def test_other_settings_are_refused_by_name(undisturbed, options, message):
@@ -194,6 +198,25 @@ def test_nnx_trees_bfloat16_and_keys_come_back_as_they_were(tmp_path):
     assert lottery.load_level(tmp_path, 1).params["layers"]["0"]["kernel"].dtype == jnp.bfloat16
 
 
+def test_host_memory_stays_flat(tmp_path):
+    def init(key):
+        return toy.init(key) | {"table": np.zeros(250_000, np.float32)}
+
+    used = []
+
+    def measure(progress):
+        if progress.result:
+            gc.collect()
+            used.append(tracemalloc.get_traced_memory()[0])
+            if progress.level == 1:
+                tracemalloc.start()
+
+    toy.own_search(init=init, out=tmp_path, rounds=6, controls=(), on_progress=measure)
+    tracemalloc.stop()
+    assert used[2] > 0
+    assert used[6] - used[2] < 1_000_000  # each level's arrays take two megabytes
+
+
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
     (tmp_path / "results.csv").write_text("precious")
     with pytest.raises(FileExistsError, match="not a run folder"):
@@ -213,8 +236,9 @@ def test_loading_errors_name_the_cause(undisturbed, tmp_path):
         lottery.load_level(
             tmp_path, 0, like=jax.tree.map(lambda _: np.ones(3), toy.init(jax.random.key(0)))
         )
-    for file in (tmp_path / "trial_0/level_1/ticket/weights").glob("**/d/*"):
-        file.write_bytes(file.read_bytes()[:50])
+    for file in (tmp_path / "trial_0/level_1/ticket/weights").rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:50])
     with pytest.raises(ValueError, match="weights is damaged"):
         lottery.load_level(tmp_path, 1)
     (tmp_path / "trial_0/level_2/reinit/result.json").write_text('{"trial"')

@@ -30,8 +30,7 @@ def recorded(train=toy.doubling_train, **options):
     jobs = {}
 
     def recording(job):
-        if job.stop_step is None:
-            jobs[job.trial, job.level, job.branch] = job
+        jobs[job.trial, job.level, job.branch] = job
         return train(job)
 
     return toy.own_search(train=recording, **options), jobs
@@ -153,6 +152,16 @@ def test_the_winner_is_judged_on_validation_data_only():
         winner()
 
 
+def test_the_winner_follows_the_searchs_criterion_and_needs_every_trial():
+    def train(job):
+        f1 = [[5, 4, 9, 9], [5, 7, 9, 9], [5, 6, 9, 9]][job.trial][job.level]
+        return lottery.Trained(job.params, metrics={"validation_f1": f1, "validation_loss": f1})
+
+    criterion = {"metric": "f1", "higher_is_better": True, "stop_below_dense": True}
+    winner = lottery.winning_ticket(toy.own_search(train=train, rounds=3, trials=3, **criterion))
+    assert (winner.trial, winner.level) == (1, 1)  # trial 0 stopped there
+
+
 def test_own_and_random_scores():
     largest_go = toy.own_search(
         score=lambda trained, start, key: jax.tree.map(lambda w: -abs(w), start)
@@ -229,6 +238,8 @@ def test_divergence_names_the_level_and_keeps_earlier_ones():
         ({"init": toy.init(jax.random.key(0))}, "init must be a function"),
         ({"init": lambda key: toy.init(jax.random.key(0))}, "same weights for any key"),
         ({"has_state": True}, r"must return \(params, state\)"),
+        ({"init": lambda key: {"act": jax.nn.relu}}, "act is a custom_jvp.*eqx.partition"),
+        ({"train": scrambling_train, "rewind_step": 3}, "rewind_point="),
         ({"train": None}, "needs `loss`"),
         ({"validation_data": toy.VALIDATION}, "would not use"),
         ({"train": lambda job: job.params}, "Return lottery.Trained"),

@@ -1,14 +1,19 @@
 """The default training function, through find_tickets."""
 
 import itertools
+import threading
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import toy
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 from references import run
 
 import cocob_optax as co
@@ -64,7 +69,9 @@ def test_later_rounds_compile_nothing_and_threads_change_no_result(caplog):
     with jax.log_compiles():
         in_turn = toy.search(**options, on_progress=start_listening)
     assert not [record for record in caplog.records if "Compiling" in record.message]
-    side_by_side = toy.search(**options)
+    threads = set()
+    side_by_side = toy.search(**options, on_progress=lambda _: threads.add(threading.get_ident()))
+    assert len(threads) > 1
     assert side_by_side == in_turn
     assert side_by_side[4].metrics["final_test_accuracy"] > 0.7
 
@@ -80,7 +87,7 @@ def test_one_compilation_of_the_step():
     assert traces.count(True) == 1
 
 
-def test_late_rewinding_retraces_the_dense_run_and_resumes_its_schedule():
+def test_late_rewinding_keeps_step_k_and_resumes_the_schedule():
     tx = optax.sgd(optax.linear_schedule(0.5, 0.0, 25))
     levels = toy.search(optimizer=tx, rewind_step=7, batch_size=120, rounds=1, controls=())
     rest = optax.sgd(optax.linear_schedule(0.5 * 18 / 25, 0.0, 18))
@@ -88,6 +95,36 @@ def test_late_rewinding_retraces_the_dense_run_and_resumes_its_schedule():
         iterates, _ = full_batch_iterates(inner, level.params, 18)
         chex.assert_trees_all_close(level.trained_params, at(iterates, 18), atol=1e-5)
     assert levels[1].branches["ticket"].curves["step"] == [10, 20, 25]
+
+
+def test_late_rewinding_keeps_the_run_that_happened_even_if_its_batches_never_repeat():
+    batches = [tuple(x[i : i + 12] for x in toy.TRAIN) for i in range(100)]
+    (dense,) = toy.search(
+        train_data=iter(batches), optimizer=optax.sgd(0.1), rewind_step=7, rounds=0
+    )
+    start = toy.own_search(rounds=0)[0].params
+    stacked = jax.tree.map(lambda *x: np.stack(x), *batches[:7])
+    iterates, _ = run(optax.sgd(0.1), start, jax.grad(lambda p, b: toy.loss(p, b)[0]), stacked)
+    chex.assert_trees_all_close(dense.params, at(iterates, 7), atol=1e-6)
+
+
+def test_a_sharded_equinox_model_in_a_run_folder(tmp_path):
+    sharding = NamedSharding(jax.make_mesh((2,), ("x",), (AxisType.Auto,)), P("x"))
+
+    def split(key):
+        return eqx.partition(eqx.nn.MLP(5, 2, 8, 1, key=key), eqx.is_array)
+
+    def loss(state, batch):  # a first argument of that name is still the parameters
+        logits = jax.vmap(eqx.combine(state, split(jax.random.key(0))[1]))(batch[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    level = toy.search(
+        init=lambda key: jax.device_put(split(key)[0], sharding), loss=loss, rounds=1, out=tmp_path
+    )[1]
+    weights = [layer.weight for layer in level.trained_params.layers]
+    assert sum(map(np.count_nonzero, weights)) == 42
+    assert all(w.sharding == sharding for w in weights)
+    assert level.metrics["final_test_loss"] < 0.6
 
 
 def test_state_rewinds_and_each_step_has_its_own_key():
@@ -176,6 +213,10 @@ def test_optimizers_that_ask_for_more(optimizer, tmp_path):
         ({"train_data": (toy.TRAIN[0], toy.TEST[1])}, r"0: \(120, 5\), 1: \(40,\)"),
         ({"train_data": list(toy.TRAIN)}, "as a tuple"),
         ({"train_data": iter([toy.TRAIN])}, "has run out"),
+        ({"train_data": [(*toy.TRAIN, "a.png")]}, "text or objects at 2"),
+        ({"train_data": type("Examples", (), {"__getitem__": print})()}, "in a loader"),
+        ({"init": lambda key: toy.init(key) | {"batch_stats": 1.0}}, "batch_stats is state"),
+        ({"init": lambda key: toy.init(key) | {"n": nnx.BatchStat(1.0)}}, "n is state"),
         ({"validation_data": []}, "validation_data is empty"),
         ({"validation_data": itertools.repeat(toy.TEST)}, "seems endless"),
         ({"loss": lambda params, batch, key: 0.0}, "needs a `training` argument"),

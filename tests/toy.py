@@ -51,11 +51,14 @@ def search(**options):
 
 def doubling_train(job):
     """Doubles the weights, and adds the number of steps to the state: easy to follow by hand."""
-    steps = (job.stop_step or 100) - job.start_step
-    params = jax.tree.map(lambda w: w * (1.5 if job.stop_step else 2), job.params)
-    accuracy = float(np.count_nonzero(params["hidden"]["kernel"]) > 20)
-    state = None if job.state is None else job.state + jnp.float32(steps)
-    return lottery.Trained(params, state, {"validation_accuracy": accuracy})
+
+    def after(factor, step):
+        state = None if job.state is None else job.state + jnp.float32(step - job.start_step)
+        return jax.tree.map(lambda w: w * factor, job.params), state
+
+    accuracy = float(np.count_nonzero(job.params["hidden"]["kernel"]) > 20)
+    rewind_point = job.keep_step and after(1.5, job.keep_step)
+    return lottery.Trained(*after(2, 100), {"validation_accuracy": accuracy}, {}, rewind_point)
 
 
 def own_search(**options):

@@ -1,5 +1,6 @@
 """The `lottery` command: picks a subcommand, and turns errors into messages."""
 
+import logging
 import sys
 from collections.abc import Sequence
 
@@ -7,6 +8,8 @@ _EXTRA = {"filelock", "flax", "matplotlib", "orbax", "pooch", "rich", "sklearn",
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    # Orbax logs a traceback for each error that it raises, and we report those ourselves.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
         import tyro
 

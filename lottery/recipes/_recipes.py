@@ -43,10 +43,11 @@ class Recipe:
 
     def learning_rate(self, optimizer: str, chosen: float | None = None) -> float | None:
         """The chosen rate, or else the recipe's. None for COCOB."""
-        rates = {"cocob": None, "adam": 1e-3, "sgd": 0.01, **self.learning_rates}
-        check_choice("optimizer", optimizer, rates)
+        rates = {"cocob": None, "adam": 1e-3, "sgd": 0.01}
+        for name in (optimizer, *self.learning_rates):
+            check_choice("optimizer", name, rates)
         if chosen is None:
-            return rates[optimizer]
+            return rates[optimizer] and self.learning_rates.get(optimizer, rates[optimizer])
         if rates[optimizer] is None:
             raise ValueError(
                 f"{optimizer} has no learning rate. Leave it out, or choose adam or sgd."

@@ -86,7 +86,9 @@ def run(
         steps = min(chosen.steps, _DIGITS_STEPS) if data == "digits" else chosen.steps
     tx = chosen.optimizer(optimizer, steps, learning_rate)
     scope = scope or ("layer" if layer_fractions else chosen.scope)
-    fractions = by_name(chosen.fraction if fraction is None else fraction) | (layer_fractions or {})
+    layer_fractions = layer_fractions or {}
+    fraction = layer_fractions.get("*", fraction)
+    fractions = by_name(chosen.fraction if fraction is None else fraction) | layer_fractions
     if scope == "global" and not layer_fractions:
         fractions = max(fractions.values())
     if rounds is None and sparsity is None and not stop_below_dense:

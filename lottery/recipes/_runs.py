@@ -65,9 +65,7 @@ def read_runs(folders: list[Path]) -> list[Run]:
         if not results:
             raise ValueError(f"{folder} has no finished training yet. Try again once it has.")
         name = name if names.count(name) == 1 else str(folder)
-        runs.append(
-            Run(name, results, Criterion(**manifest["plan"]["criterion"]), manifest["finished"])
-        )
+        runs.append(Run(name, results, run.criterion(), manifest["finished"]))
     return runs
 
 

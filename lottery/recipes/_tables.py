@@ -43,14 +43,16 @@ def verdict(run: Run) -> str:
     if run.judged_by is None:
         return "No validation metric was recorded, so no ticket is named."
     tickets = run.by_level("ticket")
-    level = run.criterion.smallest_match(run.results)
+    level = run.criterion.smallest_match(run.results).level
     dense = _cell(tickets[0], run.judged_by)
+    shared = max(n for n, results in tickets.items() if len(results) == len(tickets[0]))
+    limit = f" Judged to level {shared}, which every trial reached." * (shared < max(tickets))
     if level == 0:
-        return f"No ticket matches the dense network's validation {run.metric} of {dense}."
+        return f"No ticket matches the dense network's validation {run.metric} of {dense}.{limit}"
     return (
         f"Smallest ticket that matches the dense network: level {level}, with "
         f"{share_text(tickets[level][0].remaining)} of the weights (validation {run.metric} "
-        f"{_cell(tickets[level], run.judged_by)} against {dense})."
+        f"{_cell(tickets[level], run.judged_by)} against {dense}).{limit}"
     )
 
 
