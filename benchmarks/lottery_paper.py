@@ -9,8 +9,9 @@ import tyro
 
 from lottery.recipes._command import main as lottery
 
-_LENET = "lenet --steps 20000 --rounds 18"
-_TRIALS = "--trials 3 --controls reinit random_mask --control-levels 7 15 18"
+# Larger rounds than the paper's 20%, chosen to land on 21% of the weights and on 2%.
+_LENET = "lenet --steps 20000 --rounds 10 --layer-fractions dense 0.325 output 0.1625"
+_TRIALS = "--trials 3 --controls reinit random_mask --control-levels 4 8 10"
 RUNS = {
     "headline": "lenet",
     "adam": f"{_LENET} {_TRIALS} --optimizer adam",
@@ -18,7 +19,7 @@ RUNS = {
     "one-shot": f"{_LENET} --optimizer adam --method one_shot --controls",
     "continued": f"{_LENET} --optimizer adam --method continue --controls",
     # A round removes as much as three of the paper's.
-    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 7000 "
+    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 4000 "
     "--eval-every 250 --rounds 5 --control-levels 2 4 5 "
     "--layer-fractions conv 0.271 dense 0.488 output 0.271",
 }

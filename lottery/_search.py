@@ -22,7 +22,7 @@ from lottery._next_mask import Round, shuffled_mask
 from lottery._outcomes import checked_outcome, to_result
 from lottery._results import Criterion, Level, Result, Weights
 from lottery._settings import Extent, Procedure
-from lottery._side_by_side import run_tasks
+from lottery._side_by_side import Task, run_tasks
 from lottery._stores import Address, Store, to_host, weights_from_host
 from lottery._summary import summary
 
@@ -96,12 +96,21 @@ class Search:
             mask = self._mask(trial, level)
             if mask is None:
                 return None
-            tasks = [functools.partial(self._train_branch, address, mask) for address in missing]
+            tasks: list[Task] = [functools.partial(self._train_branch, a, mask) for a in missing]
+            if self.side_by_side and trial == level == 0:
+                tasks.append(lambda check: self._compile_pruning())
             run_tasks(tasks, side_by_side=self.side_by_side)
         results = {a.branch: result for a in addresses if (result := self.store.result(a))}
         # Not a bound method, which would keep the training data alive as long as the level.
         weights = functools.partial(_load, self.store, addresses[0], self.like)
         return Level(trial, level, results, weights, self.criterion)
+
+    def _compile_pruning(self) -> None:
+        """A round whose result is dropped, for the core that the dense training leaves idle."""
+        if self.procedure.score == "magnitude" and self.extent.rounds != 0:
+            params, state = self.init(self._key(0, Draw.INIT))
+            dense = Weights(self.dense_mask, params, state, params, state)
+            self.next_mask(Round(1, dense.mask, params, dense, self._key(0, Draw.SCORES)))
 
     def _weights(self, trial: int, level: int, branch: str = "ticket") -> Weights:
         return _load(self.store, Address(trial, level, branch if level else "ticket"), self.like)
