@@ -10,10 +10,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
-from cocob_optax._trees import PyTree, accumulators, require_params
+from cocob_optax._trees import (
+    PyTree,
+    accumulators,
+    leaves_by_path,
+    matching_params,
+    params_with_gradients,
+    path_name,
+)
 
 
 class BettingState(NamedTuple):
@@ -63,6 +71,7 @@ class Strategy(NamedTuple):
 
 def betting_optimizer(
     strategy: Strategy,
+    setting_name: str,
     setting: PyTree,
     *,
     initial_wealth: jax.typing.ArrayLike = 1.0,
@@ -77,21 +86,33 @@ def betting_optimizer(
     def update(
         updates: PyTree, state: BettingState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, BettingState]:
-        require_params(params, "A coin-betting optimizer")
-        settings = _per_leaf(setting, params)
-        return _step(
-            strategy, updates, state, params, settings, _per_leaf(weight_decay(params), params)
-        )
+        params = params_with_gradients(updates, params, "A coin-betting optimizer")
+        settings = _per_leaf(setting_name, setting, params)
+        decays = _per_leaf("The weight decay's mask", weight_decay(params), params)
+        return _step(strategy, updates, state, params, settings, decays)
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
 
 
-def _per_leaf(prefix: PyTree, params: PyTree) -> list[Any]:
-    values, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
-    subtrees = structure.flatten_up_to(params)
-    return [
-        value for value, tree in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(tree)
-    ]
+def _per_leaf(name: str, prefix: PyTree, params: PyTree) -> list[Any]:
+    """Matched by path, as `nnx.Optimizer` takes the parameters out of their boxes."""
+    table = leaves_by_path(prefix, is_leaf=lambda node: node is None)
+    if () in table and not np.shape(table[()]):
+        return [table[()]] * len(jax.tree.leaves(params))
+    values = []
+    for path, weight in leaves_by_path(params).items():
+        owner = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in table), None)
+        if owner is None:
+            raise ValueError(f"{name} has no value for {path_name(path)}. Give every leaf one.")
+        own, wanted = np.shape(table[owner]), np.shape(weight)
+        sizes = zip(own[::-1], wanted[::-1], strict=False)
+        if len(own) > len(wanted) or any(a not in (1, b) for a, b in sizes):
+            raise ValueError(
+                f"{name} has shape {own} for {path_name(path)}, whose shape is {wanted}. "
+                "Pass a number, or an array that broadcasts to that shape."
+            )
+        values.append(table[owner])
+    return values
 
 
 # Compiled here so that a call outside jit does not compile its conditionals each time.
@@ -104,6 +125,7 @@ def _step(
     settings: list[Array],
     weight_decays: list[Array | None],
 ) -> tuple[PyTree, BettingState]:
+    matching_params(leaves_by_path(state.anchor), leaves_by_path(params))
     param_leaves, structure = jax.tree.flatten(params)
     grad_leaves = structure.flatten_up_to(grads)
     count = state.count

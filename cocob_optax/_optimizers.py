@@ -68,6 +68,11 @@ def cocob(
     """
     _check_range("alpha", alpha)
     _check_range("weight_decay", weight_decay, zero_allowed=True)
+    if any(np.ndim(flag) for flag in jax.tree.leaves(mask)):
+        raise ValueError(
+            "mask holds arrays, but it chooses the leaves to decay, with one boolean for each. "
+            "To keep pruned weights at zero, use lottery.masked(cocob(), mask)."
+        )
 
     def decay_by_leaf(params: PyTree) -> PyTree:
         if isinstance(weight_decay, int | float) and weight_decay == 0:
@@ -78,7 +83,7 @@ def cocob(
         decayed = mask(params) if callable(mask) and jax.tree_util.all_leaves([mask]) else mask
         return jax.tree.map(lambda flag: weight_decay if flag else None, decayed)
 
-    return betting_optimizer(_BACKPROP, alpha, weight_decay=decay_by_leaf)
+    return betting_optimizer(_BACKPROP, "alpha", alpha, weight_decay=decay_by_leaf)
 
 
 def cocob_bounded(bound: PyTree) -> optax.GradientTransformationExtraArgs:
@@ -103,7 +108,7 @@ def cocob_bounded(bound: PyTree) -> optax.GradientTransformationExtraArgs:
     0.32
     """
     _check_range("bound", bound)
-    return with_mean_iterate(betting_optimizer(_BOUNDED, bound))
+    return with_mean_iterate(betting_optimizer(_BOUNDED, "bound", bound))
 
 
 def kt(*, initial_wealth: ArrayLike = 1.0) -> optax.GradientTransformationExtraArgs:
@@ -123,7 +128,7 @@ def kt(*, initial_wealth: ArrayLike = 1.0) -> optax.GradientTransformationExtraA
     0.5
     """
     _check_range("initial_wealth", initial_wealth)
-    return with_mean_iterate(betting_optimizer(_KT, 1.0, initial_wealth=initial_wealth))
+    return with_mean_iterate(betting_optimizer(_KT, "bound", 1.0, initial_wealth=initial_wealth))
 
 
 def _check_range(name: str, setting: Any, *, zero_allowed: bool = False) -> None:

@@ -64,19 +64,23 @@ def accumulators(params: PyTree, fill: jax.typing.ArrayLike = 0.0) -> PyTree:
     return map_by_path(accumulator, params)
 
 
-def require_params(params: PyTree, optimizer: str) -> None:
+def params_with_gradients(grads: PyTree, params: PyTree, optimizer: str) -> PyTree:
+    """`params` without the leaves that have no gradient, such as an Equinox model's functions."""
     if params is None:
         raise ValueError(f"{optimizer} needs the weights: call tx.update(grads, state, params).")
+    if jax.tree.structure(grads) == jax.tree.structure(params):
+        return params
+    return map_by_path(matching_params(leaves_by_path(grads), leaves_by_path(params)).get, grads)
 
 
 def matching_params(
     in_state: dict[Path, jax.Array], params: dict[Path, Any]
 ) -> dict[Path, jax.Array]:
-    """The parameters that a part of an optimizer state looks after."""
+    """The parameters that an optimizer, or a part of one, looks after."""
     for path, leaf in in_state.items():
-        if path not in params or jnp.shape(params[path]) != leaf.shape:
+        if path not in params or jnp.shape(params[path]) != jnp.shape(leaf):
             raise ValueError(
-                f"The optimizer state has a leaf {path_name(path)} of shape {leaf.shape}, and "
-                "the parameters do not. Pass the parameters that this state was made for."
+                f"The optimizer has a leaf {path_name(path)} of shape {jnp.shape(leaf)}, and the "
+                "parameters do not. Pass the parameters that its state and gradients are for."
             )
     return {path: jnp.asarray(params[path]) for path in in_state}

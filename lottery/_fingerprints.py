@@ -53,7 +53,7 @@ def _close(a: list, b: list) -> bool:
 def of_search(procedure: Procedure, params: PyTree, state: PyTree, mask: PyTree) -> dict[str, Any]:
     return vars(procedure) | {
         "fraction": by_name(procedure.fraction),
-        "layer_axis": by_name(procedure.layer_axis),
+        "layer_axis": {name: str(axis) for name, axis in by_name(procedure.layer_axis).items()},
         "score": of_function(procedure.score) if callable(procedure.score) else procedure.score,
         "params": _of_shapes(params),
         "state": _of_shapes(state),

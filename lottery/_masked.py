@@ -9,8 +9,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from cocob_optax._trees import PyTree, find_nodes, leaves_by_path, map_by_path, require_params
-from lottery._masks import apply_mask, matched_masks
+from cocob_optax._trees import (
+    Path,
+    PyTree,
+    find_nodes,
+    leaves_by_path,
+    map_by_path,
+    params_with_gradients,
+    path_name,
+)
+from lottery._masks import apply_mask, matched_masks, paths_with_none
 
 
 class MaskState(NamedTuple):
@@ -44,7 +52,7 @@ def masked(
     def update(
         updates: PyTree, state: MaskState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, MaskState]:
-        require_params(params, "lottery.masked")
+        params = params_with_gradients(updates, params, "lottery.masked")
         grads = _where_pruned(lambda w: 0, state.mask, updates, params)
         updates, inner_state = inner.update(
             grads, state.inner_state, apply_mask(params, state.mask), **extra_args
@@ -56,8 +64,9 @@ def masked(
 
 
 def get_mask(opt_state: PyTree) -> PyTree:
-    """The mask that an optimizer state holds, however deep in chains and wrappers."""
-    return functools.reduce(_fill_holes, (state.mask for state in _mask_states(opt_state)))
+    """A copy of the mask that an optimizer state holds, however deep in chains and wrappers."""
+    # The state's own arrays would be deleted by donation, and overwritten by `nnx.update`.
+    return jax.tree.map(jnp.array, _held_mask(opt_state))
 
 
 def rewind(
@@ -78,14 +87,17 @@ def rewind(
         raise ValueError(f"step must be zero or positive, but is {step}.")
     params = jax.tree.map(jnp.array, apply_mask(saved_params, mask))
     opt_state = jax.tree.map(jnp.array, tx.init(params))
-    _mask_states(opt_state)
+    new = leaves_by_path(mask)
+    for path in sorted(new.keys() - paths_with_none(_held_mask(opt_state)).keys()):
+        raise ValueError(
+            f"The mask covers {path_name(path)}, but that leaf's optimizer is not masked, so its "
+            "pruned weights would return. Put lottery.masked around the whole optimizer."
+        )
 
     def with_new_mask(state: MaskState) -> MaskState:
-        old = leaves_by_path(state.mask, is_leaf=lambda node: node is None)
-        new = leaves_by_path(mask)
         own = jax.tree.unflatten(
             jax.tree.structure(state.mask, is_leaf=lambda node: node is None),
-            [jnp.array(new[path]) if path in new else None for path in old],
+            [jnp.array(new[path]) if path in new else None for path in paths_with_none(state.mask)],
         )
         return state._replace(mask=own)
 
@@ -126,14 +138,23 @@ def _copy_for(params: PyTree, mask: PyTree) -> PyTree:
         lambda path, keep: None if any(path[: len(hole)] == hole for hole in holes) else keep, mask
     )
     keep = matched_masks(params, own)
-    return map_by_path(lambda path, _: jnp.array(keep[path]) if path in keep else None, params)
+
+    def copy(path: Path, w: Any) -> Array | None:
+        if path not in keep:
+            return None
+        # Under jit, only an array that depends on the weights inherits their sharding.
+        return (
+            jnp.where(False, w != 0, keep[path]) if isinstance(w, Array) else jnp.array(keep[path])
+        )
+
+    return map_by_path(copy, params)
 
 
-def _mask_states(opt_state: PyTree) -> list[MaskState]:
+def _held_mask(opt_state: PyTree) -> PyTree:
     states = find_nodes(opt_state, MaskState)
     if not states:
         raise ValueError("This optimizer holds no mask. Build it with lottery.masked(inner, mask).")
-    return states
+    return functools.reduce(_fill_holes, (state.mask for state in states))
 
 
 def _is_hole(node: Any) -> bool:

@@ -53,9 +53,15 @@ def full_mask(
 
 
 def apply_mask(params: PyTree, mask: PyTree) -> PyTree:
-    """`params`, with each pruned weight set to zero."""
+    """A copy of `params`, safe to donate, with each pruned weight set to zero."""
     keep = matched_masks(params, mask)
-    return map_by_path(lambda path, w: jnp.where(keep[path], w, 0) if path in keep else w, params)
+
+    def copy(path: Path, w: Any) -> Any:
+        if path in keep:
+            return jnp.where(keep[path], w, 0)
+        return jnp.copy(w) if isinstance(w, Array) else w
+
+    return map_by_path(copy, params)
 
 
 def matched_masks(params: PyTree, mask: PyTree) -> dict[Path, Array]:
@@ -73,7 +79,21 @@ def matched_masks(params: PyTree, mask: PyTree) -> dict[Path, Array]:
         raise ValueError(
             f"Mask leaf {path_name(path)} {problem}. Start from full_mask(params) of this model."
         )
+    listed = paths_with_none(mask)
+    for key_path, leaf in jax.tree.leaves_with_path(params):
+        path = plain_path(key_path)
+        unlisted = listed.keys().isdisjoint(path[: n + 1] for n in range(len(path)))
+        if unlisted and (mask is None or _is_weight_matrix(params, key_path, leaf)):
+            raise ValueError(
+                f"The mask has no entry for {path_name(path)}, not even None. "
+                "Start from full_mask(params) of this model."
+            )
     return masks
+
+
+def paths_with_none(tree: PyTree) -> dict[Path, Any]:
+    """Like `leaves_by_path`, but None counts as a leaf."""
+    return leaves_by_path(tree, is_leaf=lambda node: node is None)
 
 
 def as_names(names: Iterable[str]) -> list[Any]:
@@ -87,7 +107,7 @@ def covers(name: str, path: Path) -> bool:
 
 
 def check_names(option: str, names: Iterable[str], params: PyTree) -> None:
-    paths = leaves_by_path(params)
+    paths = paths_with_none(params)
     for name in names:
         if not any(covers(name, path) for path in paths):
             raise ValueError(f"{option} names {name!r}, which is not among {_listed(params)}.")

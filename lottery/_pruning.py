@@ -11,7 +11,7 @@ from jax.core import Tracer
 
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 from lottery._counting import MAX_LAYER_SIZE, digits
-from lottery._masks import check_names, covers, matched_masks
+from lottery._masks import check_names, covers, matched_masks, paths_with_none
 from lottery._selection import Selection, drop_lowest
 
 Scope = Literal["global", "layer"]
@@ -41,7 +41,7 @@ def prune(
         scope: "global" ranks all layers together; "layer" ranks each by itself.
         scores: Rank by these, lowest first, instead of by magnitude. Shaped like the parameters.
         layer_axis: The axis along which leaves stack their layers, as under `scan`: an integer
-            for all leaves, or by name: `{"blocks": 0}`.
+            for all leaves, or by name: `{"blocks": 0}`. None means not stacked.
         strict: If False, a count that cannot be met removes as many weights as it can.
 
     >>> params = {"kernel": jnp.array([[3.0, -1.0], [0.5, 2.0]])}
@@ -63,9 +63,9 @@ def prune(
     )
     if not isinstance(selection.unmet, Tracer):
         layers = [
-            path_name(path) + ("" if axis is None else f"[{index}]")
-            for (path, keep), axis in zip(masks.items(), axes, strict=True)
-            for index in range(1 if axis is None else keep.shape[axis])
+            name
+            for leaf, axis in zip(masks.items(), axes, strict=True)
+            for name in layer_names(*leaf, axis)
         ]
         _check_scores(selection, layers, magnitude=scores is None)
         if strict:
@@ -86,17 +86,29 @@ def check_request(
     if scope == "global" and not jax.tree_util.all_leaves([fraction]):
         raise ValueError('A fraction for each layer needs scope="layer".')
     fractions = _by_leaf("fraction", fraction, params, masks)
-    axes = _by_leaf("layer_axis", layer_axis, params, masks)
     return (
         masks,
         [_checked_fraction(f, path) for path, f in zip(masks, fractions, strict=True)],
-        tuple(_checked_axis(axis, *leaf) for leaf, axis in zip(masks.items(), axes, strict=True)),
+        layer_axes(layer_axis, params, masks),
     )
+
+
+def layer_axes(
+    layer_axis: PyTree, params: PyTree, masks: dict[Path, Array]
+) -> tuple[int | None, ...]:
+    axes = _by_leaf("layer_axis", layer_axis, params, masks)
+    return tuple(_checked_axis(axis, *leaf) for leaf, axis in zip(masks.items(), axes, strict=True))
+
+
+def layer_names(path: Path, keep: Array, axis: int | None) -> list[str]:
+    name = path_name(path)
+    return [name] if axis is None else [f"{name}[{i}]" for i in range(keep.shape[axis])]
 
 
 def by_name(option: PyTree) -> dict[str, Any]:
     """One value, a tree of values or a table of names, as a table of names."""
-    return {"/".join(path) or "*": value for path, value in leaves_by_path(option).items()}
+    entries = {} if option is None else paths_with_none(option)
+    return {"/".join(path) or "*": value for path, value in entries.items()}
 
 
 def _by_leaf(name: str, option: PyTree, params: PyTree, masks: dict[Path, Array]) -> list[Any]:
@@ -110,7 +122,8 @@ def _by_leaf(name: str, option: PyTree, params: PyTree, masks: dict[Path, Array]
 def _checked_fraction(fraction: Any, path: Path) -> Any:
     if fraction is None:
         raise ValueError(
-            f'fraction has no value for {path_name(path)}. Give it one, or a default under "*".'
+            f"fraction has no value for {path_name(path)}. Give it one (0 removes nothing), or a "
+            'default under "*".'
         )
     if jnp.shape(fraction) == () and isinstance(fraction, Tracer):
         return fraction

@@ -1,5 +1,6 @@
 """How many weights a mask keeps, leaf by leaf."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cocob_optax._trees import PyTree, leaves_by_path, path_name
+from cocob_optax._trees import PyTree, leaves_by_path
 from lottery._counting import count_true
+from lottery._pruning import layer_axes, layer_names
 
 # A leaf is flagged when its share is this many times below the whole network's.
 _STARVED_RATIO = 20
@@ -49,8 +51,8 @@ class Summary:
         return "\n".join(lines)
 
 
-def summary(mask: PyTree) -> Summary:
-    """Kept and total weights for each prunable leaf.
+def summary(mask: PyTree, *, layer_axis: PyTree = None) -> Summary:
+    """Kept and total weights for each prunable leaf, or with `prune`'s `layer_axis` each layer.
 
     >>> print(summary({"kernel": jnp.array([[True, True], [True, False]]), "bias": None}))
     kernel  3 / 4   75.00%
@@ -59,16 +61,20 @@ def summary(mask: PyTree) -> Summary:
     masks = leaves_by_path(mask)
     if not masks or any(jnp.result_type(keep) != jnp.bool_ for keep in masks.values()):
         raise ValueError("summary takes a mask of boolean arrays, as from full_mask or prune.")
-    counts = jax.device_get(_count_rows(list(masks.values())))
-    return Summary(
-        {
-            path_name(path): LeafCount(int(rows.sum(dtype=np.int64)), int(jnp.size(keep)))
-            for (path, keep), rows in zip(masks.items(), counts, strict=True)
-        }
-    )
+    axes = (None,) * len(masks) if layer_axis is None else layer_axes(layer_axis, mask, masks)
+    counts = jax.device_get(_count_rows(list(masks.values()), axes))
+    leaves = {}
+    for (path, keep), axis, rows in zip(masks.items(), axes, counts, strict=True):
+        names = layer_names(path, keep, axis)
+        for name, kept in zip(names, np.split(rows, len(names)), strict=True):
+            leaves[name] = LeafCount(int(kept.sum(dtype=np.int64)), jnp.size(keep) // len(names))
+    return Summary(leaves)
 
 
-@jax.jit
-def _count_rows(masks: list[jax.Array]) -> list[jax.Array]:
-    # By leading index, as a leaf of stacked layers may hold more weights than 32 bits can count.
-    return [jax.vmap(count_true)(jnp.atleast_2d(keep)) for keep in masks]
+@functools.partial(jax.jit, static_argnums=1)
+def _count_rows(masks: list[jax.Array], axes: tuple[int | None, ...]) -> list[jax.Array]:
+    # By row even with no axis, as stacked layers may hold more weights than 32 bits can count.
+    return [
+        jax.vmap(count_true, axis or 0)(jnp.atleast_1d(keep))
+        for keep, axis in zip(masks, axes, strict=True)
+    ]

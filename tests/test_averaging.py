@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from references import replay
 
 import cocob_optax as co
@@ -75,3 +76,27 @@ def test_the_mean_inside_a_mask_is_zero_where_pruned():
 def test_another_models_parameters_are_refused():
     with pytest.raises(ValueError, match=r"a leaf a of shape \(1, 2\)"):
         co.eval_params(co.kt().init({"a": START}), {"b": START})
+
+
+def test_a_float32_mean_keeps_moving_in_a_long_run():
+    tx = co.with_mean_iterate(optax.identity())
+    weights = jnp.repeat(jnp.array([10, 10.04]), 100_000)
+    state, _ = jax.lax.scan(lambda s, w: (tx.update(w, s, w)[1], None), tx.init(0.0), weights)
+    assert co.eval_params(state, 0.0) == pytest.approx(10.02, abs=2e-6)
+
+
+@pytest.mark.parametrize("tx", [co.kt(), optax.contrib.schedule_free_sgd(0.1)])
+def test_eval_params_of_a_batch_of_runs(tx):
+    iterates, states = jax.vmap(lambda start: replay(tx, start, GRADS))(jnp.stack([START, -START]))
+    expected = jax.vmap(co.eval_params)(states, iterates[:, -1])
+    np.testing.assert_allclose(co.eval_params(states, iterates[:, -1]), expected, 1e-6, strict=True)
+
+
+def test_nnx_with_a_bound_for_each_variable_and_its_state_as_a_dict():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(1)))
+    bound = jax.tree.map(jnp.ones_like, nnx.state(model))
+    optimizer = nnx.Optimizer(model, co.cocob_bounded(bound), wrt=nnx.Param)
+    for _ in range(2):
+        optimizer.update(model, jax.tree.map(jnp.negative, bound))
+    mean = co.eval_params(nnx.state(optimizer), nnx.state(model))["w"][...]
+    np.testing.assert_allclose(mean, np.tanh(1 / 3) / 2, 1e-6)

@@ -207,3 +207,20 @@ def test_missing_or_integer_parameters_are_refused(make):
         make().update(weights(), make().init(weights()))
     with pytest.raises(TypeError, match="steps has dtype int32"):
         make().init({"steps": jnp.zeros(2, jnp.int32)})
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda tx, params: tx, lambda tx, params: lottery.masked(tx, lottery.full_mask(params))],
+)
+def test_a_whole_equinox_model_as_params(make, wrap):
+    model = eqx.nn.MLP(2, 4, 2, 0, key=jax.random.key(0))
+    params = eqx.filter(model, eqx.is_array)
+    tx = wrap(make(), params)
+    whole, filtered = (tx.update(params, tx.init(params), p)[0] for p in (model, params))
+    chex.assert_trees_all_equal(whole, filtered)
+
+
+def test_a_state_for_other_weights_is_refused(make):
+    with pytest.raises(ValueError, match=r"leaf bias of shape \(3,\)"):
+        make().update(weights(), make().init(weights() | {"bias": jnp.ones(3)}), weights())

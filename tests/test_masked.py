@@ -7,6 +7,8 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 from references import replay
 
 import cocob_optax as co
@@ -107,12 +109,14 @@ def test_nnx_optimizer_through_two_rounds():
     step(model, optimizer)
     assert np.count_nonzero(model.kernel[...]) == 3
 
-    mask = lottery.prune(nnx.state(model, nnx.Param), lottery.get_mask(optimizer.opt_state), 0.3)
+    first = lottery.get_mask(optimizer.opt_state)
+    mask = lottery.prune(nnx.state(model, nnx.Param), first, 0.3)
     params, opt_state = lottery.rewind(saved, mask, optimizer.tx)
     nnx.update(model, params)
     nnx.update(optimizer.opt_state, nnx.as_pure(nnx.state(opt_state)))
     step(model, optimizer)
     assert np.count_nonzero(model.kernel[...]) == 2
+    assert lottery.summary(first).kept == 3
 
 
 def test_equinox_model():
@@ -141,6 +145,15 @@ def test_tree_map_params():
     tx = lottery.masked(optax.trace(0.9), MASK)
     shapes = optax.tree_map_params(tx, jnp.shape, tx.init(weights()))
     assert shapes.mask["kernel"] == shapes.inner_state.trace["kernel"] == (2, 2)
+    specs = {"kernel": "rows", "bias": "whole"}
+    mapped = optax.tree_map_params(
+        tx,
+        lambda x, spec: None if x is None else spec,
+        tx.init(weights()),
+        specs,
+        is_leaf=lambda x: x is None,
+    )
+    assert mapped.mask == {"kernel": "rows", "bias": None}
 
 
 def test_bad_input_is_named():
@@ -150,3 +163,29 @@ def test_bad_input_is_named():
         lottery.masked(optax.adam(0.1), {"other": KEEP}).init(weights())
     with pytest.raises(ValueError, match="needs the weights"):
         lottery.masked(optax.adam(0.1), MASK).update(weights(), None)
+
+
+def test_donation_deletes_neither_saved_weights_nor_a_fetched_mask():
+    saved, tx = weights(), lottery.masked(optax.sgd(0.1), MASK)
+    params, state = lottery.apply_mask(saved, MASK), tx.init(saved)
+    mask = lottery.get_mask(state)
+    jax.jit(lambda p, s: tx.update(p, s, p), donate_argnums=(0, 1))(params, state)
+    assert params["bias"].is_deleted()
+    chex.assert_trees_all_equal((saved, mask), (weights(), MASK))
+
+
+def test_rewind_refuses_a_mask_that_part_of_the_optimizer_would_ignore():
+    params, mask = {"a": weights(), "b": weights()}, {"a": MASK, "b": MASK}
+    parts = {"a": lottery.masked(optax.sgd(0.1), mask), "b": optax.sgd(0.1)}
+    with pytest.raises(ValueError, match="covers b/kernel"):
+        lottery.rewind(params, mask, optax.partition(parts, {n: n for n in "ab"}))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_the_mask_in_a_state_is_sharded_like_its_weights(axis_type):
+    sharding = NamedSharding(jax.make_mesh((2,), ("x",), (axis_type,)), P("x"))
+    params = jax.device_put(weights(), sharding)
+    with jax.set_mesh(sharding.mesh):
+        state = jax.jit(lottery.masked(optax.sgd(0.1), MASK).init)(params)
+    assert state.mask["kernel"].sharding.is_equivalent_to(sharding, 2)
+    np.testing.assert_array_equal(state.mask["kernel"], KEEP)

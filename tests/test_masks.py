@@ -86,9 +86,22 @@ def test_apply_mask_zeroes_even_nan_and_keeps_the_dtype():
             r"a/kernel has shape \(2,\)",
         ),
         (lambda: lottery.apply_mask(PARAMS, PARAMS), "a/kernel has dtype float32"),
+        (
+            lambda: lottery.apply_mask(PARAMS, lottery.full_mask({"a": PARAMS["a"]})),
+            "no entry for ab/kernel",
+        ),
+        (lambda: lottery.apply_mask(PARAMS, None), "no entry for a/kernel"),
         (lambda: lottery.summary(PARAMS), "boolean arrays"),
     ],
 )
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_summary_shows_a_starved_layer_of_a_stack():
+    stack = np.ones((5, 2, 5), bool)
+    stack[1:, 1] = stack[0, 1, 1:] = False
+    counts = lottery.summary({"kernel": stack, "w": stack}, layer_axis={"kernel": 1})
+    assert counts.leaves == {"kernel[0]": (25, 25), "kernel[1]": (1, 25), "w": (26, 50)}
+    assert ["starved" in line for line in str(counts).splitlines()] == [False, True, False, False]

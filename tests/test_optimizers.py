@@ -131,3 +131,21 @@ def test_state_is_20_bytes_a_parameter_and_a_step_needs_no_scratch(weight_decay)
 def test_bad_settings_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_pruning_mask_is_not_taken_for_the_decay_mask():
+    with pytest.raises(ValueError, match=r"use lottery\.masked"):
+        co.cocob(mask={"kernel": np.ones((2, 2), bool), "bias": None})
+
+
+@pytest.mark.parametrize(
+    ("bound", "message"),
+    [
+        ({"b": 1.0}, "bound has no value for a"),
+        (np.ones((4, 2)), r"bound has shape \(4, 2\) for a"),
+    ],
+)
+def test_a_bound_that_does_not_fit_is_named(bound, message):
+    tx, params = co.cocob_bounded(bound), {"a": jnp.ones(2)}
+    with pytest.raises(ValueError, match=message):
+        tx.update(params, tx.init(params), params)

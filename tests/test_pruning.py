@@ -216,3 +216,12 @@ def test_scores_by_hand():
     assert snip["a"].tolist() == [[66, 176]]
     random = lottery.random_scores(jax.random.key(0), params)
     assert len({*random["a"].ravel().tolist(), *random["b"].ravel().tolist()}) == 4
+
+
+def test_none_in_a_table_of_names_overrides_the_default():
+    params = {"head": {"kernel": jnp.arange(8.0).reshape(2, 4)}}
+    mask = lottery.full_mask(params)
+    half = lottery.prune(params, mask, 0.5, scope="layer", layer_axis={"*": 0, "head": None})
+    assert half["head"]["kernel"].tolist() == [[False] * 4, [True] * 4]
+    with pytest.raises(ValueError, match="no value for head/kernel"):
+        lottery.prune(params, mask, {"*": 0.5, "head": None}, scope="layer")
