@@ -219,7 +219,9 @@ def test_a_sweep_that_always_diverges_ends_and_says_so():
 
 
 def test_a_run_is_judged_by_its_best_epoch():
-    assert fake_run(0.1, 3.0, 1.0, 2.0, math.nan).best.epoch == 2
+    run = fake_run(0.1, 3.0, 1.0, 2.0, math.nan)
+    assert run.best.epoch == 2
+    assert describe(run, "error").endswith("(diverged in epoch 4)")
 
 
 @pytest.mark.parametrize("window", [2, 3])

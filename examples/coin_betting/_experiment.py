@@ -86,6 +86,12 @@ def _compare(task: Task, setting: Setting, measure: TestMeasure, results: Path) 
     return sweeps
 
 
+def _title(experiment: Experiment, setting: Setting) -> str:
+    paper = experiment.paper
+    smaller = setting.width < paper.width or setting.epochs < paper.epochs or setting.train_size
+    return f"{experiment.name}, width {setting.width}{' (reduced)' if smaller else ''}"
+
+
 def main(experiment: Experiment, description: str | None, args: list[str] | None = None) -> None:
     setting = tyro.extras.overridable_config_cli(
         {
@@ -102,7 +108,7 @@ def main(experiment: Experiment, description: str | None, args: list[str] | None
         make_empty_folder(out)
         (out / "setting.json").write_text(json.dumps(vars(setting), indent=2, default=str) + "\n")
         sweeps = _compare(task, setting, experiment.test_measure, out / "results.csv")
-        title = f"{experiment.name}, width {setting.width}"
+        title = _title(experiment, setting)
         plot(sweeps, experiment.test_measure, title).savefig(out / "curves.png")
     rich.print(summary(sweeps, experiment.test_measure))
     print(f"Wrote results.csv, curves.png and setting.json in {out}")

@@ -23,6 +23,11 @@ def _label(run: Run) -> str:
     return run.optimizer if run.rate is None else f"{run.optimizer} {run.rate:g}"
 
 
+def _late_divergence(run: Run) -> str:
+    last = run.history[-1]
+    return "" if math.isfinite(last.training_cost) else f" (diverged in epoch {last.epoch})"
+
+
 def _cpu_seconds(runs: list[Run]) -> float:
     return sum(run.history[-1].cpu_seconds for run in runs)
 
@@ -31,7 +36,8 @@ def describe(run: Run, measure: TestMeasure) -> str:
     if run.cost == math.inf:
         return f"{_label(run)}: diverged"
     test = _test_value(run.best, measure)
-    return f"{_label(run)}: training cost {run.cost:.4g}, {_TEST_LABELS[measure]} {test:.2f}"
+    figures = f"training cost {run.cost:.4g}, {_TEST_LABELS[measure]} {test:.2f}"
+    return f"{_label(run)}: {figures}{_late_divergence(run)}"
 
 
 def summary(sweeps: list[list[Run]], measure: TestMeasure) -> Table:
@@ -41,7 +47,7 @@ def summary(sweeps: list[list[Run]], measure: TestMeasure) -> Table:
         best = best_run(runs)
         is_settled = best.rate is None or is_bracketed(runs)
         table.add_row(
-            _label(best) + ("" if is_settled else " (at the grid's edge)"),
+            _label(best) + _late_divergence(best) + ("" if is_settled else " (at the grid's edge)"),
             f"{best.cost:.4g}",
             f"{_test_value(best.best, measure):.2f}",
             str(len(runs)),
