@@ -41,7 +41,7 @@ EXPERIMENT = Experiment(
     name="cifar10-cnn",
     make_task=lambda setting: classification_task(setting, CNN, batch_size=128),
     paper=Setting(data="cifar10", width=64, epochs=40),
-    reduced=Setting(data="cifar10", width=16, epochs=12, train_size=10_000, grid="coarse"),
+    reduced=Setting(data="cifar10", width=16, epochs=6, train_size=10_000, grid="coarse"),
 )
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ EXPERIMENT = Experiment(
     name="mnist-cnn",
     make_task=lambda setting: classification_task(setting, CNN, batch_size=100),
     paper=Setting(data="mnist", width=32, epochs=40),
-    reduced=Setting(data="mnist", width=8, epochs=14, train_size=20_000, grid="coarse"),
+    reduced=Setting(data="mnist", width=8, epochs=8, train_size=20_000, grid="coarse"),
 )
 
 if __name__ == "__main__":

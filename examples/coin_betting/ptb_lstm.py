@@ -99,7 +99,7 @@ EXPERIMENT = Experiment(
     make_task=make_task,
     paper=TextSetting(data="ptb", width=650, epochs=40),
     reduced=TextSetting(
-        data="ptb", width=64, epochs=6, train_size=350_000, grid="coarse", vocabulary_size=2000
+        data="ptb", width=64, epochs=5, train_size=350_000, grid="coarse", vocabulary_size=2000
     ),
     test_measure="perplexity",
 )
