@@ -13,13 +13,13 @@ from lottery.recipes._command import main as lottery
 _LENET = "lenet --steps 20000 --rounds 10 --layer-fractions dense 0.325 output 0.1625"
 _TRIALS = "--trials 3 --controls reinit random_mask --control-levels 4 8 10"
 RUNS = {
-    "headline": "lenet",
+    "headline": "lenet --rounds 8",
     "adam": f"{_LENET} {_TRIALS} --optimizer adam",
     "cocob": f"{_LENET} {_TRIALS}",
     "one-shot": f"{_LENET} --optimizer adam --method one_shot --controls",
     "continued": f"{_LENET} --optimizer adam --method continue --controls",
     # A round removes as much as three of the paper's.
-    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 4000 "
+    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 3000 "
     "--eval-every 250 --rounds 5 --control-levels 2 4 5 "
     "--layer-fractions conv 0.271 dense 0.488 output 0.271",
 }
