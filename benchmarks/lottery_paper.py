@@ -13,9 +13,10 @@ from lottery.recipes._command import main as lottery
 _LENET = "lenet --steps 20000 --rounds 10 --layer-fractions dense 0.325 output 0.1625"
 _TRIALS = "--trials 3 --controls reinit random_mask --control-levels 4 8 10"
 RUNS = {
-    "headline": "lenet --rounds 8",
-    "adam": f"{_LENET} {_TRIALS} --optimizer adam",
-    "cocob": f"{_LENET} {_TRIALS}",
+    "headline": "lenet --optimizer cocob --rounds 8",
+    "adam": f"{_LENET} {_TRIALS} --optimizer adam --rounds 12",
+    "cocob": f"{_LENET} {_TRIALS} --optimizer cocob",
+    "cocob_plus": f"{_LENET} --rounds 12 --trials 3 --optimizer cocob_plus --controls",
     "one-shot": f"{_LENET} --optimizer adam --method one_shot --controls",
     "continued": f"{_LENET} --optimizer adam --method continue --controls",
     # A round removes as much as three of the paper's.

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 
+from cocob_optax._settings import decay_per_leaf, per_leaf
 from cocob_optax._trees import (
     PyTree,
     accumulators,
     leaves_by_path,
     matching_params,
     params_with_gradients,
-    path_name,
 )
+
+_NO_DECAY = decay_per_leaf(0, None)
 
 
 class BettingState(NamedTuple):
@@ -75,9 +76,9 @@ def betting_optimizer(
     setting: PyTree,
     *,
     initial_wealth: jax.typing.ArrayLike = 1.0,
-    weight_decay: Callable[[PyTree], PyTree] = lambda params: None,
+    weight_decays: Callable[[PyTree], list[Any]] = _NO_DECAY,
 ) -> optax.GradientTransformationExtraArgs:
-    """`setting`, and what `weight_decay` returns, are prefixes of the parameter tree."""
+    """`setting` is a prefix of the parameter tree."""
 
     def init(params: PyTree) -> BettingState:
         arrays = (accumulators(params, fill) for fill in (0, 0, 0, 0, initial_wealth))
@@ -87,32 +88,10 @@ def betting_optimizer(
         updates: PyTree, state: BettingState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, BettingState]:
         params = params_with_gradients(updates, params, "A coin-betting optimizer")
-        settings = _per_leaf(setting_name, setting, params)
-        decays = _per_leaf("The weight decay's mask", weight_decay(params), params)
-        return _step(strategy, updates, state, params, settings, decays)
+        settings = per_leaf(setting_name, setting, params)
+        return _step(strategy, updates, state, params, settings, weight_decays(params))
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
-
-
-def _per_leaf(name: str, prefix: PyTree, params: PyTree) -> list[Any]:
-    """Matched by path, as `nnx.Optimizer` takes the parameters out of their boxes."""
-    table = leaves_by_path(prefix, is_leaf=lambda node: node is None)
-    if () in table and not np.shape(table[()]):
-        return [table[()]] * len(jax.tree.leaves(params))
-    values = []
-    for path, weight in leaves_by_path(params).items():
-        owner = next((path[:n] for n in range(len(path), -1, -1) if path[:n] in table), None)
-        if owner is None:
-            raise ValueError(f"{name} has no value for {path_name(path)}. Give every leaf one.")
-        own, wanted = np.shape(table[owner]), np.shape(weight)
-        sizes = zip(own[::-1], wanted[::-1], strict=False)
-        if len(own) > len(wanted) or any(a not in (1, b) for a, b in sizes):
-            raise ValueError(
-                f"{name} has shape {own} for {path_name(path)}, whose shape is {wanted}. "
-                "Pass a number, or an array that broadcasts to that shape."
-            )
-        values.append(table[owner])
-    return values
 
 
 # Compiled here so that a call outside jit does not compile its conditionals each time.

@@ -1,19 +1,16 @@
 """The optimizers of Orabona and Tommasi (2017), each as a betting strategy."""
 
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from cocob_optax._averaging import with_mean_iterate
 from cocob_optax._betting import Gambler, Strategy, betting_optimizer
-from cocob_optax._trees import PyTree, leaves_by_path
+from cocob_optax._settings import check_range, decay_per_leaf
+from cocob_optax._trees import PyTree
 
 _BACKPROP = Strategy(
     next_scale=lambda g: jnp.maximum(g.scale, jnp.abs(g.grad)),
@@ -66,24 +63,9 @@ def cocob(
     >>> print(optax.apply_updates(w, updates))
     [4.99]
     """
-    _check_range("alpha", alpha)
-    _check_range("weight_decay", weight_decay, zero_allowed=True)
-    if any(np.ndim(flag) for flag in jax.tree.leaves(mask)):
-        raise ValueError(
-            "mask holds arrays, but it chooses the leaves to decay, with one boolean for each. "
-            "To keep pruned weights at zero, use lottery.masked(cocob(), mask)."
-        )
-
-    def decay_by_leaf(params: PyTree) -> PyTree:
-        if isinstance(weight_decay, int | float) and weight_decay == 0:
-            return None
-        if mask is None:
-            return weight_decay
-        # An Equinox module of booleans is callable too, but it is not a leaf.
-        decayed = mask(params) if callable(mask) and jax.tree_util.all_leaves([mask]) else mask
-        return jax.tree.map(lambda flag: weight_decay if flag else None, decayed)
-
-    return betting_optimizer(_BACKPROP, "alpha", alpha, weight_decay=decay_by_leaf)
+    check_range("alpha", alpha)
+    decays = decay_per_leaf(weight_decay, mask)
+    return betting_optimizer(_BACKPROP, "alpha", alpha, weight_decays=decays)
 
 
 def cocob_bounded(bound: PyTree) -> optax.GradientTransformationExtraArgs:
@@ -107,7 +89,7 @@ def cocob_bounded(bound: PyTree) -> optax.GradientTransformationExtraArgs:
     >>> print(f"{updates:.2f}")
     0.32
     """
-    _check_range("bound", bound)
+    check_range("bound", bound)
     return with_mean_iterate(betting_optimizer(_BOUNDED, "bound", bound))
 
 
@@ -127,20 +109,5 @@ def kt(*, initial_wealth: ArrayLike = 1.0) -> optax.GradientTransformationExtraA
     >>> print(updates)
     0.5
     """
-    _check_range("initial_wealth", initial_wealth)
+    check_range("initial_wealth", initial_wealth)
     return with_mean_iterate(betting_optimizer(_KT, "bound", 1.0, initial_wealth=initial_wealth))
-
-
-def _check_range(name: str, setting: Any, *, zero_allowed: bool = False) -> None:
-    wanted = "zero or positive" if zero_allowed else "positive"
-    for path, leaf in leaves_by_path(setting, is_leaf=lambda node: node is None).items():
-        if isinstance(leaf, Tracer):
-            continue
-        where = "/".join((name, *path))
-        if callable(leaf):
-            raise TypeError(
-                f"{where} must be a number. For a schedule, use optax.inject_hyperparams."
-            )
-        value = np.asarray(leaf, float)
-        if not np.all(np.isfinite(value) & (value >= 0 if zero_allowed else value > 0)):
-            raise ValueError(f"{where} must be finite and {wanted}, but is {leaf}.")

@@ -26,6 +26,7 @@ OPTIMIZERS = {
     "cocob_decayed": lambda x=0.125: co.cocob(weight_decay=x),
     "cocob_bounded": lambda x=4.0: co.cocob_bounded(x),
     "kt": lambda x=0.5: co.kt(initial_wealth=x),
+    "cocob_plus": lambda x=0.125: co.cocob_plus(weight_decay=x),
     "drawn_cocob": lambda x=100.0: co.with_random_iterate(co.cocob(alpha=x), jax.random.key(0)),
 }
 STEPS = 4
@@ -107,7 +108,7 @@ def test_wrappers_and_extra_arguments_change_nothing(make, wrap):
 
 
 def test_masked_and_partition(make):
-    expected = trained(make(), weights())["kernel"]
+    expected = trained(make(), {"kernel": weights()["kernel"]})["kernel"]
     masked = optax.masked(make(), {"kernel": True, "bias": False})
     split = optax.partition({"a": make(), "b": optax.sgd(0.1)}, {"kernel": "a", "bias": "b"})
     for tx in (masked, split):
@@ -123,7 +124,9 @@ def test_multi_steps(make):
 def test_tree_map_params_finds_the_arrays_shaped_like_parameters(make):
     tx = make()
     marked = optax.tree_map_params(tx, lambda _: "param", tx.init(weights()))
-    assert {np.shape(leaf) for leaf in jax.tree.leaves(marked) if not isinstance(leaf, str)} == {()}
+    shapes = {w.shape for w in weights().values()}
+    for mark, leaf in zip(*map(jax.tree.leaves, (marked, tx.init(weights()))), strict=True):
+        assert isinstance(mark, str) == (leaf.shape in shapes)
 
 
 def test_init_on_shapes(make):
@@ -179,7 +182,8 @@ def test_nnx_optimizer(make):
 
 def test_equinox_tree_with_none_leaves(make):
     params = eqx.filter(eqx.nn.MLP(2, 4, 2, 1, key=jax.random.key(0)), eqx.is_array)
-    close(jax.tree.leaves(trained(make(), params)), trained(make(), jax.tree.leaves(params)))
+    plain = [{"weight": layer.weight, "z": layer.bias} for layer in params.layers]
+    close(*(jax.tree.leaves(trained(make(), tree)) for tree in (params, plain)))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -189,8 +193,9 @@ def test_state_is_sharded_like_the_parameters(make, axis_type):
     with jax.set_mesh(sharding.mesh):
         state = jax.jit(tx.init)(params)
         stepped = jax.jit(functools.partial(step, tx))((params, state))
-    arrays = [leaf for leaf in jax.tree.leaves((state, stepped)) if leaf.ndim]
+    arrays = [leaf for leaf in jax.tree.leaves((state, stepped)) if leaf.shape == params.shape]
     assert all(leaf.sharding.is_equivalent_to(sharding, 2) for leaf in arrays)
+    close(np.asarray(stepped[0]), np.asarray(trained(tx, weights()["kernel"], steps=1)))
 
 
 def test_lowers_for_accelerators(make):

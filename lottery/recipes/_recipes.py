@@ -42,8 +42,8 @@ class Recipe:
     augment: bool = False
 
     def learning_rate(self, optimizer: str, chosen: float | None = None) -> float | None:
-        """The chosen rate, or else the recipe's. None for COCOB."""
-        rates = {"cocob": None, "adam": 1e-3, "sgd": 0.01}
+        """The chosen rate, or else the recipe's. None for a coin-betting optimizer."""
+        rates = {"cocob_plus": None, "cocob": None, "adam": 1e-3, "sgd": 0.01}
         for name in (optimizer, *self.learning_rates):
             check_choice("optimizer", name, rates)
         if chosen is None:
@@ -59,10 +59,10 @@ class Recipe:
     def optimizer(
         self, name: str, steps: int, learning_rate: float | None = None
     ) -> optax.GradientTransformation:
-        """COCOB, Adam, or SGD as the paper trains ResNets, with its schedule fitted to `steps`."""
+        """SGD is as the paper trains ResNets, with its schedule fitted to `steps`."""
         rate = self.learning_rate(name, learning_rate)
         if rate is None:
-            return cocob_optax.cocob()
+            return cocob_optax.cocob() if name == "cocob" else cocob_optax.cocob_plus()
         if name == "adam":
             return optax.adam(rate)
         schedule = optax.piecewise_constant_schedule(
