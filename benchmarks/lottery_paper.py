@@ -20,7 +20,7 @@ RUNS = {
     "one-shot": f"{_LENET} --optimizer adam --method one_shot --controls",
     "continued": f"{_LENET} --optimizer adam --method continue --controls",
     # A round removes as much as three of the paper's.
-    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 3000 "
+    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 2000 "
     "--eval-every 250 --rounds 5 --control-levels 2 4 5 "
     "--layer-fractions conv 0.271 dense 0.488 output 0.271",
 }

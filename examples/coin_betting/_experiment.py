@@ -96,7 +96,7 @@ def main(experiment: Experiment, description: str | None, args: list[str] | None
     setting = tyro.extras.overridable_config_cli(
         {
             "paper": ("The paper's network, data and grid.", experiment.paper),
-            "reduced": ("Smaller, for about 20 minutes on one CPU core.", experiment.reduced),
+            "reduced": ("Smaller, for 10 to 30 minutes on one CPU core.", experiment.reduced),
         },
         description=description,
         args=args,

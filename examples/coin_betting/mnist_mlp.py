@@ -21,7 +21,7 @@ EXPERIMENT = Experiment(
     name="mnist-mlp",
     make_task=lambda setting: classification_task(setting, MLP, batch_size=100),
     paper=Setting(data="mnist", width=1000, epochs=40),
-    reduced=Setting(data="mnist", width=200, epochs=40, grid="coarse"),
+    reduced=Setting(data="mnist", width=200, epochs=20, grid="coarse"),
 )
 
 if __name__ == "__main__":
