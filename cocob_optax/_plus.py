@@ -6,6 +6,7 @@ docs/cocob-plus.md gives the reason for each part, and what it is worth.
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,15 +28,14 @@ from cocob_optax._trees import (
 from cocob_optax._whitening import Layout, Whitening, no_whitening_yet, whiten
 
 _SIZE_OF_ZERO_WEIGHTS = 0.01  # stands in for their scale when all weights start at zero
-# A weight that a projection holds back would win for ever on a bet that it never takes. It still
-# counts a little, for chains that alter every update.
-_TRUST_IF_MOVED = 0.01
+_LEAST_STEP = 0.01  # of the first: any less is lost in rounding, and could never grow again
+_TABLE_NAMES = re.compile(r"(?<![a-z])(emb|wte|wpe)")
 
 
 class Design(NamedTuple):
     """The method's constants. Only the ablation in benchmarks/ changes them."""
 
-    first_step: float = 1e-4  # times the weights' root mean square
+    first_step: float = 1e-4  # times the weights' typical size
     recency: float = 8.0  # step t has weight about t ** recency in every average
     interpolation: float = 0.75  # how far towards the average the gradient is taken
     largest_step: float = 3.0  # a scale rises at once to keep `grad / scale` within this
@@ -49,8 +49,10 @@ class PlusState(NamedTuple):
 
     count: Array
     step_size: Array  # s, which compares with Adam's learning rate
+    first_step_size: Array
     mean_step_size: Array
     coin_norm: Array  # the root of the sum of the squared coins
+    all_altered: Array  # whether the chain changes every update, so that all must count as taken
     anchor: PyTree  # w1: the weights at the first update
     bet: PyTree  # z
     iterate: PyTree  # x: the average of the bets, which `eval_params` returns
@@ -101,9 +103,9 @@ def plus_optimizer(
     def init(params: PyTree) -> PlusState:
         arrays = [accumulators(params) for _ in range(4)]
         dtype = max((x.dtype for x in jax.tree.leaves(arrays[0])), default=jnp.float32)
-        scalars = [jnp.zeros((), dtype) for _ in range(3)]
+        scalars = [jnp.zeros((), dtype) for _ in range(4)] + [jnp.zeros((), bool)]
         whitening = no_whitening_yet(_layouts(design, params))
-        return PlusState(jnp.zeros((), jnp.int32), *scalars, *arrays, whitening)  # pyright: ignore
+        return PlusState._make([jnp.zeros((), jnp.int32), *scalars, *arrays, whitening])
 
     def update(
         updates: PyTree, state: PlusState, params: PyTree = None, **extra_args: Any
@@ -116,14 +118,15 @@ def plus_optimizer(
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
 
 
-def _is_lookup_table(path: Path) -> bool:
+def _is_lookup_table(path: Path, weight: Any) -> bool:
     """Its rows are rarely used and unrelated, so they need large steps and no whitening."""
-    return "emb" in "/".join(path[-2:]).lower() and path[-1] != "kernel"
+    named = _TABLE_NAMES.search("/".join(path[-2:]).lower())
+    return bool(named) and path[-1] != "kernel" and jnp.ndim(weight) == 2
 
 
 def _layouts(design: Design, params: PyTree) -> list[Layout]:
     return [
-        Layout.of(path, jnp.shape(w), 0 if _is_lookup_table(path) else design.rank)
+        Layout.of(path, jnp.shape(w), 0 if _is_lookup_table(path, w) else design.rank)
         for path, w in leaves_by_path(params).items()
     ]
 
@@ -164,22 +167,36 @@ def _step(
 ) -> tuple[PyTree, PlusState]:
     matching_params(leaves_by_path(state.anchor), leaves_by_path(params))
     weights, structure = jax.tree.flatten(params)
-    grads, *arrays, scales = map(structure.flatten_up_to, (grads, *state[4:8]))
+    grads, *arrays, scales = map(structure.flatten_up_to, (grads, *state[6:10]))
     wide = state.step_size.dtype
 
-    # Anchoring at the first update, not in `init`, keeps weights that were loaded in between.
-    def start() -> tuple[list[list[Array]], Array]:
-        anchors = [w.astype(a.dtype) for w, a in zip(weights, arrays[0], strict=True)]
-        size = jnp.sqrt(sum(jnp.sum(a**2).astype(wide) for a in anchors) / float(_size(params)))
-        return [anchors] * 3, design.first_step * jnp.where(size > 0, size, _SIZE_OF_ZERO_WEIGHTS)
+    def as_leaves(arrays: list[list[Array]]) -> list[_Leaf]:
+        rows = zip(weights, grads, weight_decays, *arrays, scales, strict=True)
+        return list(itertools.starmap(_Leaf, rows))
 
-    arrays, step_size = lax.cond(state.count == 0, start, lambda: (arrays, state.step_size))
+    # Anchoring at the first update, not in `init`, keeps weights that were loaded in between.
+    def first() -> tuple[list[list[Array]], Array, Array]:
+        anchors = [x.widen(x.param) for x in as_leaves(arrays)]
+        return [anchors] * 3, design.first_step * _typical_size(anchors, wide), state.all_altered
+
+    # A projection may have made weights feasible since, and that jump was no bet.
+    def second() -> tuple[list[list[Array]], Array, Array]:
+        leaves = as_leaves(arrays)
+        moves = [(x.displacement(design) != 0, x.widen(x.param)) for x in leaves]
+        new = [[jnp.where(*move, x) for move, x in zip(moves, xs, strict=True)] for xs in arrays]
+        altered = [moved & (w != x.anchor) for (moved, w), x in zip(moves, leaves, strict=True)]
+        return new, state.first_step_size, _count(altered, wide) > 0.9 * optax.tree.size(params)
+
+    arrays, first_step_size, all_altered = lax.switch(
+        state.count, [first, second, lambda: (arrays, state.first_step_size, state.all_altered)]
+    )
+    step_size = jnp.where(state.count == 0, first_step_size, state.step_size)
     count = jnp.asarray(optax.safe_increment(state.count))
     newest = (design.recency + 1) / (count.astype(wide) + design.recency)
-    rows = zip(weights, grads, weight_decays, *arrays, scales, strict=True)
+
     leaves = []
-    for path, leaf in zip(leaves_by_path(params), itertools.starmap(_Leaf, rows), strict=True):
-        limit = math.inf if _is_lookup_table(path) else design.largest_step
+    for path, leaf in zip(leaves_by_path(params), as_leaves(arrays), strict=True):
+        limit = math.inf if _is_lookup_table(path, leaf.param) else design.largest_step
         leaves.append(leaf._replace(scale=_next_scale(leaf, leaf.widen(newest), limit)))
     normalized = [x.widen(x.raw_grad) / jnp.where(x.scale == 0, 1, x.scale) for x in leaves]
     directions, whitening = whiten(
@@ -187,8 +204,9 @@ def _step(
     )
 
     mean_step_size = state.mean_step_size + newest * (step_size - state.mean_step_size)
-    coin = sum(_winnings(design, leaf).astype(wide) for leaf in leaves) / mean_step_size
-    growth, coin_norm = _settle(jnp.asarray(coin * float(design.bets)), state.coin_norm)
+    coin = sum(_winnings(design, x, all_altered).astype(wide) for x in leaves) / mean_step_size
+    growth, coin_norm = _settle(coin * float(design.bets), state.coin_norm)
+    growth = jnp.maximum(growth, _LEAST_STEP * first_step_size / step_size)
     step_size = growth * step_size
 
     def advanced(leaf: _Leaf, direction: Array) -> _Leaf:
@@ -204,12 +222,19 @@ def _step(
     leaves = list(map(advanced, leaves, directions))
     updates = [(x.between(design) - x.widen(x.param)).astype(x.param.dtype) for x in leaves]
     trees = map(structure.unflatten, zip(*(leaf[3:] for leaf in leaves), strict=True))
-    state = PlusState(count, step_size, mean_step_size, coin_norm, *trees, whitening)  # pyright: ignore
-    return structure.unflatten(updates), state
+    scalars = count, step_size, first_step_size, mean_step_size, coin_norm, all_altered
+    return structure.unflatten(updates), PlusState._make([*scalars, *trees, whitening])
 
 
-def _size(params: PyTree) -> int:
-    return max(1, optax.tree.size(params))
+def _count(flags: list[Array], dtype: Any) -> Array:
+    return jnp.asarray(sum(x.sum(dtype=dtype) for x in flags))
+
+
+def _typical_size(weights: list[Array], dtype: Any) -> Array:
+    """The geometric mean of those that are not zero, which no outlier and no pruning moves."""
+    logs = sum(jnp.log2(jnp.where(w == 0, 1, jnp.abs(w))).sum().astype(dtype) for w in weights)
+    count = _count([w != 0 for w in weights], dtype)
+    return jnp.where(count == 0, _SIZE_OF_ZERO_WEIGHTS, jnp.exp2(logs / jnp.maximum(count, 1)))
 
 
 def _next_scale(leaf: _Leaf, newest: Array, limit: float) -> Array:
@@ -221,17 +246,19 @@ def _next_scale(leaf: _Leaf, newest: Array, limit: float) -> Array:
     return jnp.maximum(larger * jnp.sqrt(share + (1 - share) * ratio**2), size / limit)
 
 
-def _winnings(design: Design, leaf: _Leaf) -> Array:
+def _winnings(design: Design, leaf: _Leaf, all_altered: Array) -> Array:
     """How fast the loss falls as the average goes further from the anchor."""
     # Decay joins the gradient here, or the gambler would bet more to undo it.
     grad = leaf.with_decay(leaf.widen(leaf.raw_grad), leaf.scale)
-    stake = leaf.anchor - leaf.iterate
-    stake = jnp.where(leaf.displacement(design) == 0, stake, _TRUST_IF_MOVED * stake)
-    return jnp.sum(grad * stake)
+    # A weight that a projection holds back would win for ever on a bet that it never takes.
+    counts = (leaf.displacement(design) == 0) | all_altered
+    return jnp.sum(grad * jnp.where(counts, leaf.anchor - leaf.iterate, 0))
 
 
 def _settle(coin: Array, coin_norm: Array) -> tuple[Array, Array]:
     """The factor on the step size, from 1/2 to the root of 2, and the norm with this coin."""
+    # The norm never forgets, so one wild gradient would freeze the step size for good.
+    coin = jnp.where(coin_norm == 0, coin, jnp.clip(coin, -10 * coin_norm, 10 * coin_norm))
     new_norm = jnp.hypot(coin_norm, coin)
     growth = jnp.maximum((coin_norm + coin) / new_norm, 0.5)
     return jnp.where(coin_norm == 0, 1, growth), new_norm

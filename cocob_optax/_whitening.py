@@ -1,6 +1,6 @@
 """Evens out the few input directions that dominate each weight matrix's gradient.
 
-All matrices share two flat arrays. They are small, and no part of them is shaped like a
+All matrices share two arrays. They are small, and no part of them is shaped like a
 parameter, so `optax.tree_map_params` and sharding rules leave them alone.
 """
 
@@ -22,7 +22,7 @@ _LEAST_ENERGY = 1e-4  # of the mean: what is weaker may be rounding, and is not 
 
 class Whitening(NamedTuple):
     bases: Array  # each matrix's leading directions, as orthonormal columns
-    energies: Array  # its gradient's running energy along each of them, then in all
+    energies: Array  # a row a matrix: its gradient's running energy along each, then in all
 
 
 class Layout(NamedTuple):
@@ -45,53 +45,71 @@ class Layout(NamedTuple):
         return Layout(inputs, outputs, outputs_first, min(rank, inputs // 2, 2 * outputs))
 
 
-def no_whitening_yet(layouts: list[Layout]) -> Whitening:
-    return Whitening(*(jnp.zeros(sum(sizes), jnp.float32) for sizes in _sizes(layouts)))
+def no_whitening_yet(layouts: list[Layout]) -> Whitening | None:
+    matrices = [x for x in layouts if x.rank]
+    if not matrices:
+        return None  # not empty arrays, which Orbax cannot save
+    return Whitening(
+        jnp.zeros(sum(x.inputs * x.rank for x in matrices), jnp.float32),
+        jnp.zeros((len(matrices), 1 + max(x.rank for x in matrices)), jnp.float32),
+    )
 
 
 def whiten(
-    grads: list[Array], state: Whitening, layouts: list[Layout], count: Array
-) -> tuple[list[Array], Whitening]:
+    grads: list[Array], state: Whitening | None, layouts: list[Layout], count: Array
+) -> tuple[list[Array], Whitening | None]:
     """The gradients with the same energy, spread more evenly, and the next state."""
-    if not any(layout.rank for layout in layouts):
+    if state is None:
         return grads, state
     step = functools.partial(_whiten, layouts=layouts)
-    if any(jax.typeof(g).sharding.mesh.explicit_axes for g in grads):
-        # Products over an explicitly sharded axis are refused, unless the compiler may place them.
-        shardings = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (grads, state))
-        step = jax.sharding.auto_axes(step, out_sharding=shardings)
-    return step(grads, state, count)
-
-
-def _sizes(layouts: list[Layout]) -> tuple[list[int], list[int]]:
-    return [x.inputs * x.rank for x in layouts], [x.rank + bool(x.rank) for x in layouts]
+    meshes = (jax.typeof(g).sharding.mesh for g in grads)
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return step(grads, state, count)
+    # Products over an explicitly sharded axis are refused, unless the compiler may place them.
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (grads, state))
+    with jax.sharding.use_abstract_mesh(mesh):
+        placed = jax.sharding.auto_axes(step, axes=mesh.explicit_axes, out_sharding=specs)
+        return placed(grads, state, count)
 
 
 def _whiten(
     grads: list[Array], state: Whitening, count: Array, layouts: list[Layout]
 ) -> tuple[list[Array], Whitening]:
-    def parts(state: Whitening) -> list[tuple[int, Array, Array, Array]]:
-        flat = (
-            jnp.split(x, np.cumsum(n)[:-1]) for x, n in zip(state, _sizes(layouts), strict=True)
-        )
-        return [
-            (i, _as_matrix(grads[i], x), basis.reshape(x.inputs, x.rank), energies)
-            for i, (x, basis, energies) in enumerate(zip(layouts, *flat, strict=True))
-            if x.rank
-        ]
+    chosen = {i: layout for i, layout in enumerate(layouts) if layout.rank}
+    matrices = [_as_matrix(grads[i], x).astype(jnp.float32) for i, x in chosen.items()]
+    inputs, ranks = np.array([(x.inputs, x.rank) for x in chosen.values()]).T
 
-    bases = lax.cond(
-        count % _REFRESH_EVERY == 0,
-        lambda: jnp.concatenate([_next_basis(*part).ravel() for _, *part in parts(state)]),
-        lambda: state.bases,
-    )
-    whitened, all_energies = list(grads), []
-    for i, *part in parts(state._replace(bases=bases)):
-        matrix, energies = _even_out(*part)
-        matrix = matrix.T if layouts[i].outputs_first else matrix
-        whitened[i] = matrix.reshape(grads[i].shape).astype(grads[i].dtype)
-        all_energies.append(energies)
-    return whitened, Whitening(bases, jnp.concatenate(all_energies))
+    def unflattened(bases: Array) -> list[Array]:
+        parts = jnp.split(bases, np.cumsum(inputs * ranks)[:-1])
+        return [part.reshape(-1, rank) for part, rank in zip(parts, ranks, strict=True)]
+
+    def refreshed() -> Array:
+        new = map(_next_basis, matrices, unflattened(state.bases), state.energies)
+        return jnp.concatenate([basis.ravel() for basis in new])
+
+    flat_bases = lax.cond(count % _REFRESH_EVERY == 0, refreshed, lambda: state.bases)
+    bases = unflattened(flat_bases)
+    alongs = [basis.T @ matrix for basis, matrix in zip(bases, matrices, strict=True)]
+    now = [
+        part
+        for along, matrix in zip(alongs, matrices, strict=True)
+        for part in (
+            jnp.sum(along**2, 1),
+            np.zeros(ranks.max() - len(along), np.float32),
+            jnp.sum(matrix**2)[None],
+        )
+    ]
+    energies = _ENERGY_DECAY * state.energies
+    energies += (1 - _ENERGY_DECAY) * jnp.concatenate(now).reshape(energies.shape)
+
+    whitened, factors = list(grads), _evening_out(energies, (inputs - ranks).astype(np.float32))
+    for (i, layout), basis, along, damping, gain in zip(
+        chosen.items(), bases, alongs, *factors, strict=True
+    ):
+        excess = basis @ (damping[: layout.rank, None] * along)
+        excess = (excess.T if layout.outputs_first else excess).reshape(grads[i].shape)
+        whitened[i] = gain.astype(grads[i].dtype) * (grads[i] - excess.astype(grads[i].dtype))
+    return whitened, Whitening(flat_bases, energies)
 
 
 def _as_matrix(grad: Array, layout: Layout) -> Array:
@@ -102,24 +120,16 @@ def _as_matrix(grad: Array, layout: Layout) -> Array:
 
 def _next_basis(grad: Array, basis: Array, energies: Array) -> Array:
     """A power iteration on the past's covariance plus this gradient's."""
-    grad = grad.astype(basis.dtype)
     # Any fixed full-rank pattern starts the iteration, and frees it from rows with no gradient.
     row, column = (lax.broadcasted_iota(basis.dtype, basis.shape, axis) + 1 for axis in (0, 1))
     probe = basis + 1e-3 / math.sqrt(len(basis)) * jnp.cos(row * jnp.sqrt(column))
-    return jnp.linalg.qr(basis * energies[None, :-1] + grad @ (grad.T @ probe))[0]
+    return jnp.linalg.qr(basis * energies[None, : basis.shape[1]] + grad @ (grad.T @ probe))[0]
 
 
-def _even_out(grad: Array, basis: Array, energies: Array) -> tuple[Array, Array]:
-    """Damps each leading direction to the mean energy of the others."""
-    inputs, rank = basis.shape
-    along = basis.T @ grad.astype(basis.dtype)
-    now = jnp.append(jnp.sum(along**2, 1), jnp.sum(grad.astype(basis.dtype) ** 2))
-    energies = _ENERGY_DECAY * energies + (1 - _ENERGY_DECAY) * now
-    leading, total = energies[:-1], energies[-1]
-    rest = jnp.maximum(total - leading.sum(), _LEAST_ENERGY * total) / (inputs - rank)
-    rest = jnp.where(rest == 0, 1, rest)
-    damping = 1 - jnp.sqrt(rest / jnp.maximum(leading, rest))
-    gain = jnp.sqrt(total / (jnp.minimum(leading, rest).sum() + rest * (inputs - rank)))
-    # Term by term, so that it fuses with the step instead of filling a matrix of its own.
-    excess = sum(basis[:, i : i + 1] * (damping[i] * along[i : i + 1]) for i in range(rank))
-    return gain.astype(grad.dtype) * (grad - jnp.asarray(excess, grad.dtype)), energies
+def _evening_out(energies: Array, other_directions: np.ndarray) -> tuple[Array, Array]:
+    """What to take from each leading direction to level it with the rest, and a gain to make up."""
+    leading, total = energies[:, :-1], energies[:, -1]
+    rest = jnp.maximum(total - leading.sum(1), _LEAST_ENERGY * total)
+    level = jnp.where(rest == 0, 1, rest / other_directions)[:, None]
+    left = jnp.minimum(leading, level).sum(1) + level[:, 0] * other_directions
+    return 1 - jnp.sqrt(level / jnp.maximum(leading, level)), jnp.sqrt(total / left)

@@ -47,15 +47,17 @@ def kt_iterates(w1, grads, wealth=1.0):
 def plus_iterates(w1, grads, weight_decay=0.0):
     """docs/cocob-plus.md's rule for a vector, which has no whitening: each step's w and x."""
     w = x = z = w1 = np.asarray(w1, float)
-    s, mean_s, squares, coins, iterates = 1e-4 * np.sqrt(np.mean(w1**2)), 0, 0, [], []
+    s, mean_s, squares, coins, iterates = 1e-4 * np.exp(np.log(abs(w1)).mean()), 0, 0, [], []
+    least = s / 100
     for t, grad in enumerate(np.asarray(grads, float), start=1):
         newest = 9 / (t + 8)
         squares = np.maximum((1 - newest) * squares + newest * grad**2, grad**2 / 9)
         mean_s = (1 - newest) * mean_s + newest * s
         u = grad / np.sqrt(squares) + weight_decay * w
-        coins.append(-(u * np.sqrt(squares)) @ (x - w1) / mean_s)
-        earlier = np.linalg.norm(coins[:-1])
+        coin, earlier = -(u * np.sqrt(squares)) @ (x - w1) / mean_s, np.linalg.norm(coins)
+        coins.append(np.clip(coin, -10 * earlier, 10 * earlier) if earlier else coin)
         f = max((earlier + coins[-1]) / np.linalg.norm(coins), 0.5) if earlier else 1
+        f = max(f, least / s)
         s *= f
         z = w1 + f * (z - w1) - s * u
         x = (1 - newest) * x + newest * z

@@ -198,6 +198,17 @@ def test_state_is_sharded_like_the_parameters(make, axis_type):
     close(np.asarray(stepped[0]), np.asarray(trained(tx, weights()["kernel"], steps=1)))
 
 
+def test_explicit_sharding_needs_no_mesh_to_be_set(make):
+    sharding = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Explicit,)), P("x"))
+    tx, params = make(), jax.device_put(weights()["kernel"], sharding)
+    stepped = jax.jit(functools.partial(step, tx))((params, tx.init(params)))
+    assert stepped[0].sharding.is_equivalent_to(sharding, 2)
+
+
+def test_the_state_has_no_empty_array_which_orbax_would_refuse(make):
+    assert all(leaf.size for leaf in jax.tree.leaves(make().init(jnp.ones(3))))
+
+
 def test_lowers_for_accelerators(make):
     tx = make()
     exported = jax.export.export(

@@ -52,8 +52,8 @@ def test_the_scales_of_gradients_and_weights_do_not_matter(seed, gradient_power,
 
 
 def test_the_first_step_is_a_ten_thousandth_of_the_weights_size():
-    w = jnp.array([3.0, -3.0])
-    np.testing.assert_allclose(replayed(w, jnp.array([[7.0, -1e-9]]), 0.0)[0][0], [2.9997, -2.9997])
+    w, grad = jnp.array([1.0, -9.0, 0.0]), jnp.array([7.0, -1e-9, 0.0])
+    np.testing.assert_allclose(replayed(w, grad[None], 0.0)[0][0], [0.9997, -8.9997, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("start", "target"), [(0, 1e-4), (0, 1e4), (1e-3, 2e-3), (100, 101)])
@@ -81,6 +81,34 @@ def test_a_projection_does_not_feed_the_bet():
     options = {"project": lambda w: jnp.maximum(w, 0)}
     found, _ = answer(co.cocob_plus(), jnp.ones(2), lambda w, _: w - targets, 10_000, **options)
     np.testing.assert_allclose(found, [0, 2], atol=0.005)
+
+
+def test_a_projection_neither_stalls_nor_inflates_the_step_size():
+    start, targets = noise(100_000, (2, 16))  # about half of each are infeasible
+    found, _ = answer(
+        co.cocob_plus(),
+        start,
+        lambda w, t: w - targets + 0.3 * noise(t, w.shape),
+        30_000,
+        project=lambda w: jnp.maximum(w, 0),
+    )
+    np.testing.assert_allclose(found, np.maximum(targets, 0), atol=0.1)
+
+
+def test_the_step_size_recovers_from_a_long_stay_at_the_minimum():
+    def grad_of(w, t):
+        return w - jnp.where(t < 1000, 1, 2) + 0.3 * noise(t, w.shape)
+
+    np.testing.assert_allclose(
+        answer(co.cocob_plus(), jnp.ones(100), grad_of, 3000)[0], 2, atol=0.1
+    )
+
+
+def test_one_wild_gradient_does_not_freeze_the_step_size():
+    def grad_of(w, t):
+        return (w - 3 + 0.3 * noise(t, w.shape)) * jnp.where(t == 3, 1e6, 1)
+
+    np.testing.assert_allclose(answer(co.cocob_plus(), jnp.ones(16), grad_of, 3000)[0], 3, atol=0.1)
 
 
 def test_still_learns_if_a_chain_alters_every_update():
@@ -170,11 +198,11 @@ def test_whitening_levels_a_dominant_direction_even_after_zero_gradients():
     assert np.sum(last**2) == pytest.approx(np.sum(grads[-10:] ** 2), rel=0.3)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("bias", 3), ("embedding", 10)])
+@pytest.mark.parametrize(("name", "expected"), [("members", 3), ("token_embedding", 10)])
 def test_a_rare_gradient_takes_a_limited_step_except_in_a_lookup_table(name, expected):
-    grads = jnp.zeros((892, 1)).at[-1].set(1)  # its share of the mean square is 9 / 900
-    _, state = replay(co.cocob_plus(), {name: jnp.ones(1)}, {name: grads})
-    assert 1 - state.bet[name] == pytest.approx(expected * 1e-4, rel=1e-3)
+    grads = jnp.zeros((892, 1, 1)).at[-1].set(1)  # its share of the mean square is 9 / 900
+    _, state = replay(co.cocob_plus(), {name: jnp.ones((1, 1))}, {name: grads})
+    assert 1 - state.bet[name].item() == pytest.approx(expected * 1e-4, rel=1e-3)
 
 
 def test_both_layouts_train_alike():
@@ -188,7 +216,7 @@ def test_both_layouts_train_alike():
 def test_the_state_is_under_28_bytes_a_weight(inputs, outputs):
     state = jax.eval_shape(co.cocob_plus().init, jax.ShapeDtypeStruct((inputs, outputs), "float32"))
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    assert size <= 24 * inputs * outputs + 52
+    assert size <= 24 * inputs * outputs + 57
 
 
 def test_diagnostics():
