@@ -16,6 +16,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from cocob_optax._plus_leaves import Design, Leaf, advanced, next_scale, winnings
 from cocob_optax._settings import decay_per_leaf
 from cocob_optax._trees import (
     Path,
@@ -30,18 +31,6 @@ from cocob_optax._whitening import Layout, Whitening, no_whitening_yet, whiten
 _SIZE_OF_ZERO_WEIGHTS = 0.01  # stands in for their scale when all weights start at zero
 _LEAST_STEP = 0.01  # of the first: any less is lost in rounding, and could never grow again
 _TABLE_NAMES = re.compile(r"(?<![a-z])(emb|wte|wpe)")
-
-
-class Design(NamedTuple):
-    """The method's constants. Only the ablation in benchmarks/ changes them."""
-
-    first_step: float = 1e-4  # times the weights' typical size
-    recency: float = 8.0  # step t has weight about t ** recency in every average
-    interpolation: float = 0.75  # how far towards the average the gradient is taken
-    largest_step: float = 3.0  # a scale rises at once to keep `grad / scale` within this
-    rank: int = 8  # directions evened out in each matrix
-    bets: bool = True
-    mean_bet: bool = True
 
 
 class PlusState(NamedTuple):
@@ -131,35 +120,6 @@ def _layouts(design: Design, params: PyTree) -> list[Layout]:
     ]
 
 
-class _Leaf(NamedTuple):
-    param: Array
-    raw_grad: Array
-    weight_decay: Array | None
-    anchor: Array
-    bet: Array
-    iterate: Array
-    scale: Array
-
-    def widen(self, x: Any) -> Array:
-        return jnp.asarray(x).astype(self.anchor.dtype)
-
-    def with_decay(self, x: Array, unit: ArrayLike) -> Array:
-        if self.weight_decay is None:
-            return x
-        return x + unit * self.widen(self.weight_decay) * self.widen(self.param)
-
-    def between(self, design: Design) -> Array:
-        return self.bet + design.interpolation * (self.iterate - self.bet)
-
-    def displacement(self, design: Design) -> Array:
-        """How far something other than rounding has moved the weight from where it was put."""
-        moved = self.widen(self.param) - self.between(design)
-        limits = jnp.finfo(self.param.dtype)
-        size = jnp.abs(self.bet) + jnp.abs(self.iterate)
-        rounding = 2 * float(limits.eps) * size + float(limits.smallest_subnormal)
-        return jnp.where(jnp.abs(moved) <= rounding, 0, moved)
-
-
 # Compiled here so that a call outside jit does not compile its conditionals each time.
 @functools.partial(jax.jit, static_argnums=0)
 def _step(
@@ -167,63 +127,77 @@ def _step(
 ) -> tuple[PyTree, PlusState]:
     matching_params(leaves_by_path(state.anchor), leaves_by_path(params))
     weights, structure = jax.tree.flatten(params)
-    grads, *arrays, scales = map(structure.flatten_up_to, (grads, *state[6:10]))
-    wide = state.step_size.dtype
-
-    def as_leaves(arrays: list[list[Array]]) -> list[_Leaf]:
-        rows = zip(weights, grads, weight_decays, *arrays, scales, strict=True)
-        return list(itertools.starmap(_Leaf, rows))
-
-    # Anchoring at the first update, not in `init`, keeps weights that were loaded in between.
-    def first() -> tuple[list[list[Array]], Array, Array]:
-        anchors = [x.widen(x.param) for x in as_leaves(arrays)]
-        return [anchors] * 3, design.first_step * _typical_size(anchors, wide), state.all_altered
-
-    # A projection may have made weights feasible since, and that jump was no bet.
-    def second() -> tuple[list[list[Array]], Array, Array]:
-        leaves = as_leaves(arrays)
-        moves = [(x.displacement(design) != 0, x.widen(x.param)) for x in leaves]
-        new = [[jnp.where(*move, x) for move, x in zip(moves, xs, strict=True)] for xs in arrays]
-        altered = [moved & (w != x.anchor) for (moved, w), x in zip(moves, leaves, strict=True)]
-        return new, state.first_step_size, _count(altered, wide) > 0.9 * optax.tree.size(params)
-
-    arrays, first_step_size, all_altered = lax.switch(
-        state.count, [first, second, lambda: (arrays, state.first_step_size, state.all_altered)]
-    )
-    step_size = jnp.where(state.count == 0, first_step_size, state.step_size)
-    count = jnp.asarray(optax.safe_increment(state.count))
+    grads, *arrays = map(structure.flatten_up_to, (grads, *state[6:10]))
+    rows = zip(weights, grads, weight_decays, *arrays, strict=True)
+    leaves, state = _anchored(design, list(itertools.starmap(Leaf, rows)), state)
+    count, wide = jnp.asarray(optax.safe_increment(state.count)), state.step_size.dtype
     newest = (design.recency + 1) / (count.astype(wide) + design.recency)
 
-    leaves = []
-    for path, leaf in zip(leaves_by_path(params), as_leaves(arrays), strict=True):
+    for i, (path, leaf) in enumerate(zip(leaves_by_path(params), leaves, strict=True)):
         limit = math.inf if _is_lookup_table(path, leaf.param) else design.largest_step
-        leaves.append(leaf._replace(scale=_next_scale(leaf, leaf.widen(newest), limit)))
+        leaves[i] = leaf._replace(scale=next_scale(leaf, leaf.widen(newest), limit))
     normalized = [x.widen(x.raw_grad) / jnp.where(x.scale == 0, 1, x.scale) for x in leaves]
     directions, whitening = whiten(
         normalized, state.whitening, _layouts(design, params), state.count
     )
 
-    mean_step_size = state.mean_step_size + newest * (step_size - state.mean_step_size)
-    coin = sum(_winnings(design, x, all_altered).astype(wide) for x in leaves) / mean_step_size
-    growth, coin_norm = _settle(coin * float(design.bets), state.coin_norm)
-    growth = jnp.maximum(growth, _LEAST_STEP * first_step_size / step_size)
-    step_size = growth * step_size
+    mean_step_size = state.mean_step_size + newest * (state.step_size - state.mean_step_size)
+    won = sum(winnings(design, leaf, state.all_altered).astype(wide) for leaf in leaves)
+    growth, coin_norm = _settle(won / mean_step_size * float(design.bets), state.coin_norm)
+    growth = jnp.maximum(growth, _LEAST_STEP * state.first_step_size / state.step_size)
+    step_size = growth * state.step_size
 
-    def advanced(leaf: _Leaf, direction: Array) -> _Leaf:
-        # Whitening mixes rows, but a pruned or unused weight must stay where it is.
-        direction = leaf.with_decay(jnp.where(leaf.scale == 0, 0, direction), 1)
-        share = leaf.widen(newest if design.mean_bet else 1)
-        # Take back as much of the last step as explains where the weight really is.
-        refused = leaf.displacement(design) / (1 - design.interpolation * (1 - share))
-        bet, iterate = leaf.bet + refused, leaf.iterate + share * refused
-        bet += leaf.widen(growth - 1) * (bet - leaf.anchor) - leaf.widen(step_size) * direction
-        return leaf._replace(bet=bet, iterate=iterate + share * (bet - iterate))
-
-    leaves = list(map(advanced, leaves, directions))
+    leaves = [
+        advanced(design, leaf, direction, newest, growth, step_size)
+        for leaf, direction in zip(leaves, directions, strict=True)
+    ]
     updates = [(x.between(design) - x.widen(x.param)).astype(x.param.dtype) for x in leaves]
     trees = map(structure.unflatten, zip(*(leaf[3:] for leaf in leaves), strict=True))
-    scalars = count, step_size, first_step_size, mean_step_size, coin_norm, all_altered
-    return structure.unflatten(updates), PlusState._make([*scalars, *trees, whitening])
+    scalars = step_size, state.first_step_size, mean_step_size, coin_norm, state.all_altered
+    return structure.unflatten(updates), PlusState._make([count, *scalars, *trees, whitening])
+
+
+def _anchored(design: Design, leaves: list[Leaf], state: PlusState) -> tuple[list[Leaf], PlusState]:
+    """Anchors at the first update, not in `init`, to keep weights that were loaded in between.
+
+    The second anchors again any weight that a projection has made feasible: that jump was no bet.
+    """
+    first, wide = state.count == 0, state.step_size.dtype
+
+    def alters_all() -> Array:
+        altered = [(x.displacement(design) != 0) & (x.widen(x.param) != x.anchor) for x in leaves]
+        return _count(altered, wide) > 0.9 * sum(x.param.size for x in leaves)
+
+    def new_anchors() -> tuple[list[Array], Array]:
+        anchors = [
+            jnp.where(first | (x.displacement(design) != 0), x.widen(x.param), x.anchor)
+            for x in leaves
+        ]
+        size = design.first_step * _typical_size(anchors, wide)
+        return anchors, jnp.where(first, size, state.first_step_size)
+
+    def restarted() -> list[list[Array]]:
+        return [
+            [jnp.where(anchor == x.widen(x.param), anchor, old) for old in (x.bet, x.iterate)]
+            for x, anchor in zip(leaves, anchors, strict=True)
+        ]
+
+    # Each conditional feeds the next. As one, they would make XLA copy the state at every step.
+    early, all_altered = lax.cond(
+        state.count == 1, lambda: (True, alters_all()), lambda: (first, state.all_altered)
+    )
+    anchors, first_step_size = lax.cond(
+        early, new_anchors, lambda: ([x.anchor for x in leaves], state.first_step_size)
+    )
+    bets = lax.cond(early, restarted, lambda: [[x.bet, x.iterate] for x in leaves])
+    leaves = [
+        leaf._replace(anchor=anchor, bet=bet, iterate=iterate)
+        for leaf, anchor, (bet, iterate) in zip(leaves, anchors, bets, strict=True)
+    ]
+    step_size = jnp.where(first, first_step_size, state.step_size)
+    return leaves, state._replace(
+        step_size=step_size, first_step_size=first_step_size, all_altered=all_altered
+    )
 
 
 def _count(flags: list[Array], dtype: Any) -> Array:
@@ -235,24 +209,6 @@ def _typical_size(weights: list[Array], dtype: Any) -> Array:
     logs = sum(jnp.log2(jnp.where(w == 0, 1, jnp.abs(w))).sum().astype(dtype) for w in weights)
     count = _count([w != 0 for w in weights], dtype)
     return jnp.where(count == 0, _SIZE_OF_ZERO_WEIGHTS, jnp.exp2(logs / jnp.maximum(count, 1)))
-
-
-def _next_scale(leaf: _Leaf, newest: Array, limit: float) -> Array:
-    """In units of the larger part, so that no size of gradient overflows or needs an epsilon."""
-    size = jnp.abs(leaf.widen(leaf.raw_grad))
-    larger = jnp.maximum(size, leaf.scale)
-    ratio = jnp.minimum(size, leaf.scale) / jnp.where(larger == 0, 1, larger)
-    share = jnp.where(size >= leaf.scale, newest, 1 - newest)
-    return jnp.maximum(larger * jnp.sqrt(share + (1 - share) * ratio**2), size / limit)
-
-
-def _winnings(design: Design, leaf: _Leaf, all_altered: Array) -> Array:
-    """How fast the loss falls as the average goes further from the anchor."""
-    # Decay joins the gradient here, or the gambler would bet more to undo it.
-    grad = leaf.with_decay(leaf.widen(leaf.raw_grad), leaf.scale)
-    # A weight that a projection holds back would win for ever on a bet that it never takes.
-    counts = (leaf.displacement(design) == 0) | all_altered
-    return jnp.sum(grad * jnp.where(counts, leaf.anchor - leaf.iterate, 0))
 
 
 def _settle(coin: Array, coin_norm: Array) -> tuple[Array, Array]:

@@ -94,6 +94,15 @@ def test_report_on_python_runs_side_by_side_one_unfinished(capsys):
         main(["report", "first", "--out", "first"])
 
 
+def test_a_narrow_terminal_cuts_no_number_short(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    toy.own_search(out="trials", trials=2, rounds=1)
+    main(["report", "trials"])
+    assert (
+        capsys.readouterr().out.count("100.00±0.00%") == 5
+    )  # three rows, and twice in the verdict
+
+
 def test_report_on_a_run_with_no_metrics(capsys):
     toy.own_search(out="bare", rounds=1, train=lambda job: lottery.Trained(job.params))
     main(["report", "bare"])

@@ -17,7 +17,8 @@ from _tasks import SET_ASIDE, TASKS, Sources
 from _trainer import MakeOptimizer, Run
 
 import cocob_optax
-from cocob_optax._plus import Design, plus_optimizer
+from cocob_optax._plus import plus_optimizer
+from cocob_optax._plus_leaves import Design
 from cocob_optax._settings import decay_per_leaf
 
 Table = Literal["losses", "costs", "ablation"]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import rich
+import rich.console
 import tyro
 
 from lottery.recipes._runs import read_runs
@@ -26,9 +26,12 @@ def report(folders: tyro.conf.Positional[list[Path]], out: Path | None = None) -
         out = folders[0] / "comparison" if len(folders) > 1 else folders[0]
     elif out.exists() and any(out.iterdir()):
         raise FileExistsError(f"{out} is not empty. Give --out a new or empty folder.")
-    console = rich.get_console()
+    console = rich.console.Console()
     for run in runs:
-        console.print(results_table(run))
+        table = results_table(run)
+        # Rich would fit a narrow terminal by cutting the numbers short.
+        needed = console.measure(table, options=console.options.update_width(1000)).maximum
+        rich.console.Console(width=max(console.width, needed)).print(table)
         console.out(verdict(run), highlight=False)
     out.mkdir(parents=True, exist_ok=True)
     names = ", ".join(file.name for file in save_figures(runs, out))
