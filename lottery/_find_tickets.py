@@ -79,7 +79,7 @@ def find_tickets(
         steps: The length of one training.
         batch_size: For arrays. Evaluation takes up to ten times as many examples at once.
         eval_every: Steps between validations, and so the length of a compiled chunk.
-        optimizer: Any Optax optimizer. COCOB by default.
+        optimizer: Any Optax optimizer. `cocob_plus` by default.
         eval_params: `(opt_state, params) -> ` the weights to evaluate and prune.
         train: Your own `Job -> Trained`, in place of `loss`, the data and the five above.
         has_state: Whether `init` returns a state too. Implied by a loss that names `state`.
@@ -139,7 +139,7 @@ def find_tickets(
                 "your own training function as `train`."
             )
         check_trainable(params)
-        optimizer = cocob_optax.cocob() if optimizer is None else optimizer
+        optimizer = cocob_optax.cocob_plus() if optimizer is None else optimizer
         training = Training.of(
             objective,
             optimizer,

@@ -34,12 +34,12 @@ def figures(folder):
 def test_run_on_digits_then_resume_then_refuse(capsys):
     command = ["run", "--steps", "300", "--rounds", "2", "--tolerance", "0.02"]
     main(command)
-    table = rows("runs/lenet-digits-cocob")
+    table = rows("runs/lenet-digits-cocob_plus")
     # 19,200 and 30,000 weights lose 20% twice, and 1,000 lose 10% twice.
     assert float(table[-1]["remaining"]) == (12_288 + 19_200 + 810) / 50_200
     assert [row["branch"] for row in table] == ["ticket", "ticket", "reinit", "ticket", "reinit"]
     assert all(float(row["early_stop_test_accuracy"]) > 0.94 for row in table)
-    assert figures("runs/lenet-digits-cocob") == FIGURES
+    assert figures("runs/lenet-digits-cocob_plus") == FIGURES
     assert (
         "Smallest ticket that matches the dense network: level 2, with 64.3%"
         in capsys.readouterr().out
@@ -47,9 +47,9 @@ def test_run_on_digits_then_resume_then_refuse(capsys):
 
     main(command)
     assert " left  validation" not in capsys.readouterr().out  # no training ran
-    with pytest.raises(SystemExit, match="optimizer was 'cocob' and is now 'adam'"):
-        main([*command, "--optimizer", "adam", "--out", "runs/lenet-digits-cocob"])
-    assert rows("runs/lenet-digits-cocob") == table
+    with pytest.raises(SystemExit, match="optimizer was 'cocob_plus' and is now 'adam'"):
+        main([*command, "--optimizer", "adam", "--out", "runs/lenet-digits-cocob_plus"])
+    assert rows("runs/lenet-digits-cocob_plus") == table
 
 
 def test_run_a_conv_net_on_an_npz_with_the_users_own_score():
@@ -116,8 +116,8 @@ def test_report_on_a_run_with_no_metrics(capsys):
         ("run alexnet", "one of lenet, conv2, conv4, conv6, resnet20, but is 'alexnet'"),
         ("run nowhere:recipe", "Could not import nowhere:recipe"),
         ("run os:getcwd", "must be a Recipe"),
-        ("run --optimizer adamw", "one of cocob, adam, sgd"),
-        ("run --learning-rate 0.1", "cocob has no learning rate"),
+        ("run --optimizer adamw", "one of cocob_plus, cocob, adam, sgd"),
+        ("run --learning-rate 0.1", "cocob_plus has no learning rate"),
         ("run --data mnsit", "not a known data set"),
         ("run --data .", "no data set in"),
         ("run --fraction 80", "pass 0.2"),

@@ -67,6 +67,10 @@ def test_optimizers_page():
     assert page("docs/optimizers.md")["answer"] == pytest.approx(10, abs=0.5)
 
 
+def test_cocob_plus_page():
+    np.testing.assert_allclose(page("docs/cocob-plus.md")["trained"]["kernel"], 5, atol=0.05)
+
+
 def test_pruning_page():
     names = page("docs/pruning.md")
     assert (

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import cocob_optax
 import lottery
 
 _INPUTS = np.random.RandomState(0).randn(200, 5).astype(np.float32)
@@ -46,6 +47,7 @@ def search(**options):
         "test_data": TEST,
     }
     settings = {"steps": 25, "eval_every": 10, "batch_size": 20, "rounds": 2, "fraction": 0.25}
+    settings["optimizer"] = cocob_optax.cocob()
     return lottery.find_tickets(**problem | settings | options)
 
 

@@ -26,7 +26,7 @@ _ROUNDS = 15
 def run(
     recipe: tyro.conf.Positional[str] = "lenet",
     data: str | None = None,
-    optimizer: str = "cocob",
+    optimizer: str = "cocob_plus",
     learning_rate: float | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -56,7 +56,7 @@ def run(
         recipe: lenet, conv2, conv4, conv6, resnet20, or your own Recipe as module:name.
         data: digits, mnist, fashion-mnist, cifar10, a folder or an .npz. By default digits for
             lenet and cifar10 for the others.
-        optimizer: cocob, adam or sgd.
+        optimizer: cocob_plus, cocob, adam or sgd.
         learning_rate: For adam and sgd. By default the paper's.
         steps: For each training. By default the paper's, or 2000 on digits.
         batch_size: By default the paper's.
