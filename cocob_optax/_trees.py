@@ -24,6 +24,11 @@ def path_name(path: Path) -> str:
     return "/".join(path) or "<root>"
 
 
+def outputs_first(path: Path) -> bool:
+    """Equinox and PyTorch call a kernel `weight`, and store it the other way round from Flax."""
+    return bool(path) and path[-1].startswith("weight")
+
+
 def leaves_by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
     return {plain_path(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cocob_optax._trees import Path
+from cocob_optax._trees import Path, outputs_first
 
 _REFRESH_EVERY = 8  # steps between power iterations
 _ENERGY_DECAY = 0.9
@@ -39,10 +39,8 @@ class Layout(NamedTuple):
             return Layout(0, 0, False, 0)
         # The squarest split puts a convolution's window and attention's heads where they belong.
         splits = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(1, len(shape))]
-        # Equinox and PyTorch call it `weight`, and store it the other way round.
-        outputs_first = bool(path) and path[-1].startswith("weight")
-        inputs, outputs = min(splits, key=sum)[:: -1 if outputs_first else 1]
-        return Layout(inputs, outputs, outputs_first, min(rank, inputs // 2, 2 * outputs))
+        inputs, outputs = min(splits, key=sum)[:: -1 if outputs_first(path) else 1]
+        return Layout(inputs, outputs, outputs_first(path), min(rank, inputs // 2, 2 * outputs))
 
 
 def no_whitening_yet(layouts: list[Layout]) -> Whitening | None:

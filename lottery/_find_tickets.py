@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -23,8 +24,10 @@ from lottery._results import Criterion, Level
 from lottery._run_folder import RunFolder
 from lottery._search import Draw, Progress, Search, key_for
 from lottery._settings import Control, Extent, Method, Procedure, Score, check_count
+from lottery._shuffling import shuffled_mask
 from lottery._side_by_side import threads_help
 from lottery._stores import MemoryStore, template
+from lottery._structures import Structure, tilings
 from lottery._training import Training, compiled_training
 
 DEFAULT_ROUNDS = 10
@@ -48,6 +51,7 @@ def find_tickets(
     rewind_step: int = 0,
     fraction: PyTree = 0.2,
     scope: Scope = "global",
+    structure: Structure | None = None,
     prunable: Prunable | None = None,
     exclude: Iterable[str] = (),
     layer_axis: PyTree = None,
@@ -89,6 +93,7 @@ def find_tickets(
         rewind_step: Rewind to this step of the dense training, not to its start.
         fraction: As in `prune`, for each round.
         scope: As in `prune`.
+        structure: As in `prune`.
         prunable: As in `full_mask`.
         exclude: As in `full_mask`.
         layer_axis: As in `prune`.
@@ -116,7 +121,7 @@ def find_tickets(
         rounds = DEFAULT_ROUNDS
     controls = tuple(dict.fromkeys(as_names(controls)))
     control_levels = None if control_levels is None else tuple(control_levels)
-    procedure = Procedure(method, rewind_step, fraction, scope, layer_axis, score, seed)
+    procedure = Procedure(method, rewind_step, fraction, scope, layer_axis, score, seed, structure)
     extent = Extent(rounds, sparsity, stop_below_dense, trials, controls, control_levels)
     criterion = Criterion(metric, higher_is_better, tolerance)
     check_count("batch_size", batch_size, 1)
@@ -128,6 +133,8 @@ def find_tickets(
     params, state = init_model(key_for(seed, 0, Draw.INIT))
     mask = full_mask(params, prunable, exclude=exclude)
     masks, _, layer_axes = check_request(params, mask, fraction, scope, layer_axis)
+    axes = dict(zip(masks, layer_axes, strict=True))
+    tiles = structure and tilings(structure, params, masks, axes)
     if "reinit" in controls:
         check_varies(params, init_model(key_for(seed, 0, Draw.INIT, 1))[0], masks)
 
@@ -177,7 +184,9 @@ def find_tickets(
         init=init_model,
         like=template((params, state)),
         dense_mask=mask,
-        layer_axes=dict(zip(masks, layer_axes, strict=True)),
+        shuffled=functools.partial(
+            shuffled_mask, layer_axes=axes, structure=structure, tiles=tiles
+        ),
         train=train,
         next_mask=next_mask,
         procedure=procedure,

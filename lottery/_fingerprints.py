@@ -55,6 +55,7 @@ def of_search(procedure: Procedure, params: PyTree, state: PyTree, mask: PyTree)
         "fraction": by_name(procedure.fraction),
         "layer_axis": {name: str(axis) for name, axis in by_name(procedure.layer_axis).items()},
         "score": of_function(procedure.score) if callable(procedure.score) else procedure.score,
+        "structure": procedure.structure and repr(procedure.structure),
         "params": _of_shapes(params),
         "state": _of_shapes(state),
         "prunable": _of_shapes(mask),

@@ -19,6 +19,7 @@ from cocob_optax._trees import (
     path_name,
 )
 from lottery._masks import apply_mask, matched_masks, paths_with_none
+from lottery._survivors import SurvivorState, is_element_wise, on_survivors
 
 
 class MaskState(NamedTuple):
@@ -27,7 +28,7 @@ class MaskState(NamedTuple):
 
 
 def masked(
-    inner: optax.GradientTransformation, mask: PyTree
+    inner: optax.GradientTransformation, mask: PyTree, *, compact: bool = False
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps any optimizer so that pruned weights stay exactly zero.
 
@@ -37,16 +38,26 @@ def masked(
     `mask` is only the first mask: `rewind` puts later ones in the state, so that one compiled
     step serves every round.
 
+    With `compact`, an element-wise optimizer keeps state for this mask's survivors only. The
+    results are the same, but the state's shapes, and so the compiled step, belong to the mask.
+
     >>> params = {"kernel": jnp.array([[1.0, 1.0]])}
     >>> tx = masked(optax.sgd(0.5), {"kernel": jnp.array([[True, False]])})
     >>> updates, state = tx.update(params, tx.init(params), params)
     >>> optax.apply_updates(params, updates)["kernel"].tolist()
     [[0.5, 0.0]]
     """
-    inner = optax.with_extra_args_support(inner)
+    whole = optax.with_extra_args_support(inner)
+    inner = on_survivors(whole, mask) if compact else whole
 
     def init(params: PyTree) -> MaskState:
         own_mask = _copy_for(params, mask)
+        if compact and not is_element_wise(whole, params, mask):
+            raise ValueError(
+                "compact=True needs an optimizer that treats each weight by itself and keeps no "
+                "average, such as cocob, Adam or SGD. This one would train differently without "
+                "whole matrices, so leave compact out."
+            )
         return MaskState(own_mask, inner.init(apply_mask(params, own_mask)))
 
     def update(
@@ -99,6 +110,8 @@ def rewind(
             jax.tree.structure(state.mask, is_leaf=lambda node: node is None),
             [jnp.array(new[path]) if path in new else None for path in paths_with_none(state.mask)],
         )
+        if isinstance(state.inner_state, SurvivorState):
+            _check_within(own, state.mask)
         return state._replace(mask=own)
 
     opt_state = _map_nodes(lambda node: isinstance(node, MaskState), with_new_mask, opt_state)
@@ -106,6 +119,16 @@ def rewind(
         schedules = iter(_schedules_after(tx, params, opt_state, step))
         opt_state = _map_nodes(_is_schedule, lambda _: next(schedules), opt_state)
     return params, opt_state
+
+
+def _check_within(mask: PyTree, first_mask: PyTree) -> None:
+    first = leaves_by_path(first_mask)
+    for path, keep in leaves_by_path(mask).items():
+        if path in first and jnp.any(keep & ~first[path]):
+            raise ValueError(
+                f"The mask keeps weights of {path_name(path)} that this compact optimizer has no "
+                "state for. Build it again, with masked(inner, mask, compact=True)."
+            )
 
 
 def _where_pruned(

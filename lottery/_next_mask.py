@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cocob_optax._trees import Path, PyTree, map_by_path
+from cocob_optax._trees import PyTree
 from lottery._batches import Arrays, Stream
 from lottery._loss import Loss, call_with_named
 from lottery._masks import apply_mask
@@ -46,6 +46,7 @@ def mask_chooser(
 ) -> Callable[[Round], PyTree]:
     def drop(now: Round, fraction: PyTree, scores: PyTree) -> PyTree:
         options = {"scope": procedure.scope, "layer_axis": procedure.layer_axis, "strict": False}
+        options["structure"] = procedure.structure
         return prune(now.trained_params, now.mask, fraction, scores=scores, **options)
 
     def choose_scorer() -> Scorer:
@@ -117,16 +118,3 @@ def _synflow(
         return flow(now.dense, mask, batch)
 
     return scorer
-
-
-def shuffled_mask(key: Array, mask: PyTree, layer_axes: dict[Path, int | None]) -> PyTree:
-    """A random mask with the same count in each layer."""
-    rng = np.random.default_rng(seed_from(key))
-
-    def shuffle(path: Path, keep: Array) -> Array:
-        shuffled, axis = np.array(keep), layer_axes.get(path)
-        for layer in [shuffled] if axis is None else np.moveaxis(shuffled, axis, 0):
-            layer[...] = rng.permutation(layer.ravel()).reshape(layer.shape)
-        return jax.device_put(shuffled, keep.sharding if keep.committed else None)
-
-    return map_by_path(shuffle, mask)

@@ -11,8 +11,10 @@ from jax.core import Tracer
 
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 from lottery._counting import MAX_LAYER_SIZE, digits
+from lottery._grouping import Leaves, live_tiles, spare_highest, tile_scores, without_dead_tiles
 from lottery._masks import check_names, covers, matched_masks, paths_with_none
 from lottery._selection import Selection, drop_lowest
+from lottery._structures import NOfM, Structure, tilings
 
 Scope = Literal["global", "layer"]
 
@@ -23,6 +25,7 @@ def prune(
     fraction: PyTree,
     *,
     scope: Scope = "global",
+    structure: Structure | None = None,
     scores: PyTree = None,
     layer_axis: PyTree = None,
     strict: bool = True,
@@ -39,6 +42,8 @@ def prune(
         fraction: The share of survivors to remove, in [0, 1). With `scope="layer"` it may differ
             by layer: a tree shaped like the parameters, or names: `{"*": 0.2, "head": 0.1}`.
         scope: "global" ranks all layers together; "layer" ranks each by itself.
+        structure: Remove whole `Units`, `Slices` or `Blocks`, which are then what is ranked and
+            counted, or keep to an `NOfM` pattern.
         scores: Rank by these, lowest first, instead of by magnitude. Shaped like the parameters.
         layer_axis: The axis along which leaves stack their layers, as under `scan`: an integer
             for all leaves, or by name: `{"blocks": 0}`. None means not stacked.
@@ -49,29 +54,42 @@ def prune(
     [[True, False], [False, True]]
     """
     masks, fractions, axes = check_request(params, mask, fraction, scope, layer_axis)
-    ranked = leaves_by_path(params if scores is None else scores)
+    fractions, axes = (dict(zip(masks, x, strict=True)) for x in (fractions, axes))
+    given, magnitude = leaves_by_path(params if scores is None else scores), scores is None
     for path, keep in masks.items():
-        if path not in ranked or jnp.shape(ranked[path]) != keep.shape:
+        if path not in given or jnp.shape(given[path]) != keep.shape:
             raise ValueError(f"scores needs a leaf {path_name(path)} of shape {keep.shape}.")
-    selection = drop_lowest(
-        [ranked[path] for path in masks],
-        list(masks.values()),
-        [digits(f) for f in fractions],
-        layer_axes=axes,
-        pooled=scope == "global",
-        magnitude=scores is None,
-    )
-    if not isinstance(selection.unmet, Tracer):
-        layers = [
-            name
-            for leaf, axis in zip(masks.items(), axes, strict=True)
-            for name in layer_names(*leaf, axis)
-        ]
-        _check_scores(selection, layers, magnitude=scores is None)
-        if strict:
-            _check_count(selection, layers, fraction, scope)
-    new_masks = dict(zip(masks, selection.masks, strict=True))
-    return map_by_path(new_masks.get, mask)
+    ranked = {path: given[path] for path in masks}
+
+    def select(
+        ranked: Leaves, live: Leaves, magnitude: bool, spared: Leaves | None = None
+    ) -> Leaves:
+        paths = [path for path in masks if path in live]
+        selection = drop_lowest(
+            [ranked[path] for path in paths],
+            [live[path] for path in paths],
+            [digits(fractions[path]) for path in paths],
+            layer_axes=tuple(axes[path] for path in paths),
+            pooled=scope == "global",
+            magnitude=magnitude,
+        )
+        kept = dict(zip(paths, selection.masks, strict=True))
+        if not isinstance(selection.unmet, Tracer):
+            layers = [name for path in paths for name in layer_names(path, live[path], axes[path])]
+            _check_scores(selection, layers, magnitude=magnitude)
+            if strict:
+                _check_count(selection, layers, fraction, scope)
+                _check_spared(spared or {}, kept, fraction, structure)
+        return kept | {path: kept[path] | keep for path, keep in (spared or {}).items()}
+
+    if structure is None:
+        return map_by_path(select(ranked, masks, magnitude).get, mask)
+    tiles = tilings(structure, params, masks, axes)
+    if isinstance(structure, NOfM):
+        ranked, spared = spare_highest(ranked, masks, tiles, magnitude, structure.n)
+        return map_by_path(select(ranked, masks, False, spared).get, mask)
+    live = select(tile_scores(ranked, masks, tiles, magnitude), live_tiles(masks, tiles), magnitude)
+    return map_by_path(without_dead_tiles(masks, live, tiles).get, mask)
 
 
 def check_request(
@@ -171,4 +189,12 @@ def _check_count(selection: Selection, layers: list[str], fraction: PyTree, scop
         raise ValueError(
             f"A fraction of {fraction} of {where} cannot be removed, as each layer keeps one "
             "weight at least. Use a smaller fraction, or strict=False."
+        )
+
+
+def _check_spared(spared: Leaves, kept: Leaves, fraction: PyTree, structure: Any) -> None:
+    for path in (path for path in spared if jnp.any(spared[path] & ~kept[path])):
+        raise ValueError(
+            f"A fraction of {fraction} would take {path_name(path)} past {structure}. "
+            "Use a smaller fraction, or strict=False to stop at that pattern."
         )

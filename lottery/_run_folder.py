@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from cocob_optax._trees import PyTree
+from lottery._files import PARTIAL, write_atomically
 from lottery._fingerprints import differences
 from lottery._results import Criterion, Level, Result
-from lottery._stores import Address, HostWeights, template, weights_from_host
+from lottery._stores import Address, HostWeights, nested, template, weights_from_host
 
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
 _LOCK = ".lock"
-_PARTIAL = ".partial"
 
 
 class RunFolder:
@@ -41,7 +41,7 @@ class RunFolder:
         _checkpointer(self.path)  # a missing Orbax should stop the run before it trains
         self.path.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in self.path.iterdir()}
-        if _MANIFEST not in names and names - {_LOCK, _MANIFEST + _PARTIAL}:
+        if _MANIFEST not in names and names - {_LOCK, _MANIFEST + PARTIAL}:
             raise FileExistsError(
                 f"{self.path} holds other files and is not a run folder. "
                 "Choose a new or empty folder."
@@ -63,14 +63,10 @@ class RunFolder:
                     )
                 settings = saved
             manifest = {"format": FORMAT_VERSION, "settings": settings, "plan": plan}
-            _write_atomically(
-                self.path / _MANIFEST, _to_json(manifest | {"finished": False}, indent=1)
-            )
+            _write_text(self.path / _MANIFEST, _to_json(manifest | {"finished": False}, indent=1))
             self._update_table(self.results())  # a kill may have come between a result and its row
             yield
-            _write_atomically(
-                self.path / _MANIFEST, _to_json(manifest | {"finished": True}, indent=1)
-            )
+            _write_text(self.path / _MANIFEST, _to_json(manifest | {"finished": True}, indent=1))
 
     def manifest(self) -> dict[str, Any]:
         if not (self.path / _MANIFEST).is_file():
@@ -128,7 +124,7 @@ class RunFolder:
                         for i, array in enumerate(field.values())
                     }
                     _checkpointer(folder).save(folder / "weights", arrays, force=True)
-                _write_atomically(folder / "result.json", _to_json(record))
+                _write_text(folder / "result.json", _to_json(record))
                 self._update_table([result])
             except (OSError, ValueError) as error:
                 raise OSError(
@@ -152,7 +148,7 @@ class RunFolder:
         )
         table.writeheader()
         table.writerows(rows)
-        _write_atomically(self.path / "results.csv", text.getvalue())
+        _write_text(self.path / "results.csv", text.getvalue())
 
 
 def load_results(folder: str | os.PathLike) -> list[Result]:
@@ -189,17 +185,10 @@ def load_level(
             f"Trial {trial} in {run.path} has no level {level}. Its finished levels are {finished}."
         )
     host = run.weights(Address(trial, level, "ticket"))
-    params_like = _nested(host["params"]) if like is None else like
-    state_like = _nested(host["state"]) if state_like is None else state_like
+    params_like = nested(host["params"]) if like is None else like
+    state_like = nested(host["state"]) if state_like is None else state_like
     weights = weights_from_host(host, *template((params_like, state_like)))
     return Level(trial, level, branches, lambda: weights, criterion)
-
-
-def _nested(arrays: dict[tuple[str, ...], Any]) -> PyTree:
-    if not arrays or () in arrays:
-        return arrays.get(())
-    heads = dict.fromkeys(path[0] for path in arrays)
-    return {head: _nested({p[1:]: x for p, x in arrays.items() if p[0] == head}) for head in heads}
 
 
 def _checkpointer(folder: Path) -> Any:
@@ -246,10 +235,5 @@ def _read_json(file: Path, *required: str) -> dict[str, Any]:
     raise ValueError(f"{file} is damaged, or was not written by a search. Restore it from a copy.")
 
 
-def _write_atomically(file: Path, text: str) -> None:
-    partial = file.with_name(file.name + _PARTIAL)
-    with partial.open("w", encoding="utf-8") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
+def _write_text(file: Path, text: str) -> None:
+    write_atomically(file, text.encode())

@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cocob_optax._trees import Path, PyTree
+from cocob_optax._trees import PyTree
 from lottery._jobs import Job, Trained
 from lottery._masks import apply_mask
-from lottery._next_mask import Round, shuffled_mask
+from lottery._next_mask import Round
 from lottery._outcomes import checked_outcome, to_result
 from lottery._results import Criterion, Level, Result, Weights
 from lottery._settings import Extent, Procedure
@@ -55,7 +55,7 @@ class Search:
     init: Callable[[Array], tuple[PyTree, PyTree]]
     like: tuple[PyTree, PyTree]  # templates of the parameters and the state
     dense_mask: PyTree
-    layer_axes: dict[Path, int | None]
+    shuffled: Callable[[Array, PyTree], PyTree]
     train: Callable[[Job], Trained]
     next_mask: Callable[[Round], PyTree]
     procedure: Procedure
@@ -150,7 +150,7 @@ class Search:
     def _train_branch(self, address: Address, mask: PyTree, check: Callable[[], None]) -> None:
         trial, level, branch = address
         if branch == "random_mask":
-            mask = shuffled_mask(self._key(trial, Draw.RANDOM_MASK, level), mask, self.layer_axes)
+            mask = self.shuffled(self._key(trial, Draw.RANDOM_MASK, level), mask)
         params, state, start_step = self._start(address)
         params = apply_mask(params, mask)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 from cocob_optax._trees import PyTree
 from lottery._pruning import Scope
+from lottery._structures import Structure
 
 Method = Literal["reset", "one_shot", "continue", "lr_rewind"]
 Score = Literal["magnitude", "random", "snip", "synflow"]
@@ -24,6 +25,7 @@ class Procedure:
     layer_axis: PyTree
     score: Score | Callable
     seed: int
+    structure: Structure | None
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, get_args(Method))

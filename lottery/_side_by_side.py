@@ -20,9 +20,13 @@ def on_cpu(tree: PyTree) -> bool:
     return all(device.platform == "cpu" for device in _devices(tree))
 
 
+def on_one_cpu(tree: PyTree) -> bool:
+    return len(_devices(tree)) == 1 and on_cpu(tree)
+
+
 def threads_help(tree: PyTree) -> bool:
     """True on one CPU device, where a small network's step cannot keep all the cores busy."""
-    if len(_devices(tree)) > 1 or not on_cpu(tree):
+    if not on_one_cpu(tree):
         return False
 
     def settings() -> tuple:

@@ -41,12 +41,13 @@ class MemoryStore:
         self._saved[Address(result.trial, result.level, result.branch)] = result, weights
 
 
+def on_host(x: Any) -> np.ndarray:
+    return np.array(jax.random.key_data(x) if _is_key(x) else x)
+
+
 def to_host(weights: Weights) -> HostWeights:
     return {
-        name: {
-            path: np.array(jax.random.key_data(x) if _is_key(x) else x)
-            for path, x in leaves_by_path(tree).items()
-        }
+        name: {path: on_host(x) for path, x in leaves_by_path(tree).items()}
         for name, tree in weights._asdict().items()
     }
 
@@ -74,23 +75,34 @@ def from_host(arrays: dict[Path, np.ndarray], like: PyTree) -> PyTree:
         if array is None or array.shape != leaf.shape:
             found = "no such leaf" if array is None else f"shape {array.shape}"
             raise ValueError(
-                f"The model has {path_name(path)} with shape {leaf.shape}, but the saved level "
-                f"has {found}. Pass the model that the search ran on."
+                f"The model has {path_name(path)} with shape {leaf.shape}, but what was saved "
+                f"has {found}. Pass the model that it was saved from."
             )
         return jax.device_put(array, leaf.sharding, may_alias=False)
 
     for path in arrays.keys() - leaves_by_path(like).keys():
         raise ValueError(
-            f"The saved level has {path_name(path)}, but the model does not. "
-            "Pass the model that the search ran on."
+            f"What was saved has {path_name(path)}, but the model does not. "
+            "Pass the model that it was saved from."
         )
     return map_by_path(place, like)
 
 
+def mask_template(params_like: PyTree, masks: dict[Path, np.ndarray]) -> PyTree:
+    return map_by_path(lambda path, leaf: leaf if path in masks else None, params_like)
+
+
 def weights_from_host(host: HostWeights, params_like: PyTree, state_like: PyTree) -> Weights:
-    mask_like = map_by_path(lambda path, leaf: leaf if path in host["mask"] else None, params_like)
+    mask_like = mask_template(params_like, host["mask"])
     likes = Weights(mask_like, params_like, state_like, params_like, state_like)
     return Weights(*(from_host(host[name], like) for name, like in likes._asdict().items()))
+
+
+def nested(arrays: dict[Path, Any]) -> PyTree:
+    if not arrays or () in arrays:
+        return arrays.get(())
+    heads = dict.fromkeys(path[0] for path in arrays)
+    return {head: nested({p[1:]: x for p, x in arrays.items() if p[0] == head}) for head in heads}
 
 
 def _is_key(x: Any) -> bool:

@@ -12,14 +12,17 @@ import numpy as np
 import optax
 from jax import Array
 
+import cocob_optax
 from cocob_optax._trees import PyTree
 from lottery._batches import Arrays, Batches, Stream, batch_length, evaluation_data
+from lottery._compaction import compaction_rule
 from lottery._jobs import Job, Trained
 from lottery._loss import Loss
 from lottery._masked import get_mask, masked, rewind
 from lottery._masks import apply_mask
 from lottery._settings import check_count
 from lottery._side_by_side import on_cpu
+from lottery._survivors import SurvivorState, on_survivors
 
 # Evaluation keeps no activations for a backward pass, so it has room for larger batches.
 _EVALUATION_BATCH_FACTOR = 10
@@ -83,15 +86,25 @@ def seed_from(key: Array) -> int:
 
 
 def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Trained]:
-    """Masks, keys and step numbers are all arguments, so one compilation serves every job."""
+    """Masks, keys and step numbers are all arguments, so one compilation serves every job.
+
+    Only a level that is long and sparse enough to gain from compact state compiles again.
+    """
     loss, optimizer, eval_params, train_data, validation, test, steps, eval_every = training
-    tx = masked(optimizer, mask)
+    whole_tx = masked(optimizer, mask)
+
+    def survivors_tx(mask: PyTree) -> optax.GradientTransformationExtraArgs:
+        return masked(on_survivors(optax.with_extra_args_support(optimizer), mask), mask)
+
+    compact_tx = survivors_tx(mask)  # its update serves any mask
+    compact_pays = compaction_rule(optimizer, steps)
 
     def take_step(carry: _Carry, batch: PyTree, key: Array) -> _Carry:
         def objective(params: PyTree) -> Any:
             return loss(params, batch, carry.state, jax.random.fold_in(key, carry.step), True)
 
         (value, (_, state)), grads = jax.value_and_grad(objective, has_aux=True)(carry.params)
+        tx = compact_tx if isinstance(carry.opt_state.inner_state, SurvivorState) else whole_tx
         # The extra arguments serve line searches, Polyak steps and plateau schedules.
         updates, opt_state = tx.update(
             grads,
@@ -159,6 +172,8 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
             source = train_data.indices(seed, job.start_step)
         else:
             source = train_data.endless(seed)
+        compact = eval_params is cocob_optax.eval_params and compact_pays(job.params, job.mask)
+        tx = survivors_tx(job.mask) if compact else whole_tx
         params, opt_state = rewind(job.params, job.mask, tx, step=job.start_step)
         carry = _Carry(params, job.state, opt_state, jnp.int32(job.start_step))
 

@@ -13,13 +13,14 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         import tyro
 
+        from lottery.recipes._export import export
         from lottery.recipes._report import report
         from lottery.recipes._run import run
 
         tyro.extras.subcommand_cli_from_dict(
-            {"run": run, "report": report},
+            {"run": run, "report": report, "export": export},
             prog="lottery",
-            description="Find winning lottery tickets, and report on them.",
+            description="Find winning lottery tickets, report on them and export them.",
             args=args,
         )
     except ModuleNotFoundError as error:

@@ -16,6 +16,7 @@ from cocob_optax._trees import PyTree
 from lottery._loss import call_with_named
 from lottery._pruning import Scope
 from lottery._settings import check_choice
+from lottery._structures import Units
 from lottery.recipes._data import Dataset, Examples
 
 _VALIDATION_SIZE = 5000  # or a fifth of the training set, if that is less
@@ -40,6 +41,7 @@ class Recipe:
     learning_rates: Mapping[str, float] = field(default_factory=dict)
     standardize: bool = True
     augment: bool = False
+    units: Units | None = None  # which layers feed which, for --units and `shrink`
 
     def learning_rate(self, optimizer: str, chosen: float | None = None) -> float | None:
         """The chosen rate, or else the recipe's. None for a coin-betting optimizer."""
@@ -93,12 +95,16 @@ def get_recipe(name: str) -> Recipe:
     """One of "lenet", "conv2", "conv4", "conv6" or "resnet20"."""
     from lottery.recipes._models import Classifier, ResNet20
 
+    dense = ["dense/0", "dense/1", "output"]
+    block = ["blocks/{}/first/conv", "blocks/{}/first/norm", "blocks/{}/second/conv"]
+
     def conv(pairs: int, steps: int, rate: float, conv_fraction: float) -> Recipe:
         return Recipe(
             functools.partial(Classifier, filters=(64, 128, 256)[:pairs], units=(256, 256)),
             steps,
             fraction={"conv": conv_fraction, "dense": 0.2, "output": 0.1},
             learning_rates={"adam": rate},
+            units=Units([*(f"conv/{i}" for i in range(2 * pairs)), *dense]),
         )
 
     recipes = {
@@ -109,6 +115,7 @@ def get_recipe(name: str) -> Recipe:
             fraction={"dense": 0.2, "output": 0.1},
             learning_rates={"adam": 1.2e-3},
             standardize=False,
+            units=Units(dense),
         ),
         "conv2": conv(1, 20_000, 2e-4, 0.1),
         "conv4": conv(2, 25_000, 3e-4, 0.1),
@@ -121,6 +128,7 @@ def get_recipe(name: str) -> Recipe:
             exclude=("output", "blocks/3/shortcut", "blocks/6/shortcut"),
             learning_rates={"sgd": 0.1},
             augment=True,
+            units=Units(*([name.format(i) for name in block] for i in range(9))),
         ),
     }
     check_choice("The recipe", name, recipes)

@@ -14,6 +14,7 @@ from lottery._find_tickets import find_tickets
 from lottery._pruning import Scope, by_name
 from lottery._search import Progress
 from lottery._settings import Control, Method
+from lottery._structures import Blocks, NOfM, Structure
 from lottery.recipes._data import load_dataset
 from lottery.recipes._recipes import Recipe, get_recipe
 from lottery.recipes._report import report
@@ -36,6 +37,9 @@ def run(
     rewind_step: int = 0,
     score: str = "magnitude",
     scope: Scope | None = None,
+    units: bool = False,
+    blocks: tuple[int, int] | None = None,
+    n_of_m: tuple[int, int] | None = None,
     fraction: float | None = None,
     layer_fractions: dict[str, float] | None = None,
     exclude: tuple[str, ...] = (),
@@ -66,6 +70,9 @@ def run(
         rewind_step: Rewind to this step, not to the start.
         score: magnitude, random, snip, synflow, or your own function as module:name.
         scope: Rank all layers together, or each by itself. By default the paper's.
+        units: Prune whole units and filters, so that the network can be shrunk.
+        blocks: Prune tiles of so many inputs by so many outputs, as in: 4 4
+        n_of_m: Prune until n of each m consecutive inputs are left, as in: 2 4
         fraction: The share of survivors that a round removes. By default the paper's.
         layer_fractions: Other shares for some layers, as in: output 0.1 dense/0 0.3
         exclude: Layers to leave unpruned, as in: output conv/0
@@ -85,6 +92,7 @@ def run(
     if steps is None:
         steps = min(chosen.steps, _DIGITS_STEPS) if data == "digits" else chosen.steps
     tx = chosen.optimizer(optimizer, steps, learning_rate)
+    structure = _structure(chosen, units, blocks, n_of_m)
     scope = scope or ("layer" if layer_fractions else chosen.scope)
     layer_fractions = layer_fractions or {}
     fraction = layer_fractions.get("*", fraction)
@@ -106,6 +114,7 @@ def run(
         find_tickets(
             **arguments,
             optimizer=tx,
+            structure=structure,
             eval_every=eval_every,
             method=method,
             rewind_step=rewind_step,
@@ -129,6 +138,16 @@ def run(
             on_progress=on_progress,
         )
     report([out])
+
+
+def _structure(
+    recipe: Recipe, units: bool, blocks: tuple[int, int] | None, n_of_m: tuple[int, int] | None
+) -> Structure | None:
+    if units + bool(blocks) + bool(n_of_m) > 1:
+        raise ValueError("Choose one of --units, --blocks and --n-of-m.")
+    if units and recipe.units is None:
+        raise ValueError("--units needs a recipe that says which layers feed which, in `units`.")
+    return recipe.units if units else Blocks(*blocks) if blocks else n_of_m and NOfM(*n_of_m)
 
 
 def _imported(name: str, kind: Any) -> Any:

@@ -1,0 +1,18 @@
+"""Writing a file so that a kill or a full disk leaves the old one whole."""
+
+import os
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def write_atomically(file: Path, content: bytes) -> None:
+    partial = file.with_name(file.name + PARTIAL)
+    try:
+        with partial.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
