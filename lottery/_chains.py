@@ -1,5 +1,6 @@
 """Which layers feed which, so that a unit can be removed from all that touch it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ def _chain_links(chain: Chain, params: PyTree, masks: dict[Path, Array]) -> Iter
             raise ValueError(
                 f"{', '.join(steps[i])} holds {len(kernels[i])} kernels. Name each layer by itself."
             )
-    for start, end in zip(layers, layers[1:], strict=False):
+    for start, end in itertools.pairwise(layers):
         first = kernels[start][0]
         width = masks[first].shape[output_axis(first, masks[first].ndim)]
         link = Link(kernels[start], kernels[end], sum(steps[start:end], ()), width)

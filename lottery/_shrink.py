@@ -38,7 +38,8 @@ def shrink(
 
     >>> params = {"a": {"kernel": jnp.array([[1.0, 2.0]])}, "b": {"kernel": jnp.ones((2, 1))}}
     >>> mask = {"a": {"kernel": jnp.array([[False, True]])}, "b": {"kernel": jnp.eye(2, 1) == 0}}
-    >>> shrink(params, mask, Units(["a", "b"]), lambda p: p["a"]["kernel"] @ p["b"]["kernel"]).widths
+    >>> forward = lambda p: p["a"]["kernel"] @ p["b"]["kernel"]
+    >>> shrink(params, mask, Units(["a", "b"]), forward).widths
     {'a': 1}
     """
     masks = matched_masks(params, mask)

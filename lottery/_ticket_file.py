@@ -82,7 +82,8 @@ def _arrays_only(tree: PyTree) -> PyTree:
 
 def _placed(file: Any, arrays: Arrays, like: PyTree) -> PyTree:
     try:
-        placed = leaves_by_path(from_host(arrays, template(_arrays_only(like))))
+        with np.errstate(over="ignore", invalid="ignore"):  # rounded copies are dropped below
+            placed = leaves_by_path(from_host(arrays, template(_arrays_only(like))))
     except ValueError as error:
         raise ValueError(f"{file} is not for this model. {error}") from None
 
