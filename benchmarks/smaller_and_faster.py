@@ -56,7 +56,9 @@ def main(data: str = "cifar10", width: float = 1.0, steps: int = 900) -> None:
     }
     versions = {name: (trained(params, mask, steps // 3), mask) for name, mask in masks.items()}
     sample = rows(test, slice(64))
-    small = lottery.shrink(*versions["shrunk"], recipe.units, lambda p: forward(p, sample))
+    small = lottery.shrink(
+        *versions["shrunk"], recipe.units, lambda net: forward(net.params, sample)
+    )
     versions["shrunk"] = small.params, small.mask
 
     with tempfile.TemporaryDirectory() as folder:

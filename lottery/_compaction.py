@@ -31,7 +31,7 @@ def compaction_rule(
         if steps * saved <= cost or not on_one_cpu(params):
             return False
         if not element_wise:
-            element_wise.append(is_element_wise(optimizer, params, mask))
+            element_wise.append(is_element_wise(optimizer, params, mask, steps))
         return element_wise[0]
 
     return pays

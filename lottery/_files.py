@@ -6,8 +6,9 @@ from pathlib import Path
 PARTIAL = ".partial"
 
 
-def write_atomically(file: Path, content: bytes) -> None:
-    partial = file.with_name(file.name + PARTIAL)
+def write_atomically(file: Path, content: bytes, writer: str = "") -> None:
+    """`writer` keeps apart those that may write one file at once."""
+    partial = file.with_name(file.name + writer + PARTIAL)
     try:
         with partial.open("wb") as stream:
             stream.write(content)

@@ -1,7 +1,6 @@
 """Between weights and the tiles that selection ranks in their place."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -43,13 +42,15 @@ def live_tiles(masks: Leaves, tilings: tuple[Tiling, ...]) -> Leaves:
 def tile_scores(
     scores: Leaves, masks: Leaves, tilings: tuple[Tiling, ...], magnitude: bool
 ) -> Leaves:
-    """The mean over each tile, a pruned weight counting as zero."""
+    """The mean over each tile's survivors, so that pruning a layer does not mark down the next."""
 
-    def means(path: Path, x: Tiling) -> Array:
-        kept = jnp.where(masks[path], _ranked(scores[path], magnitude), 0)
-        return _tile_sums(kept, x.tile) / (math.prod(x.tile) * len(x.paths))
+    def means(x: Tiling) -> Array:
+        kept = (jnp.where(masks[path], _ranked(scores[path], magnitude), 0) for path in x.paths)
+        total = jnp.asarray(sum(_tile_sums(values, x.tile) for values in kept))
+        count = sum(_tile_sums(masks[path], x.tile) for path in x.paths)
+        return total / jnp.maximum(count, 1).astype(total.dtype)
 
-    return {x.paths[0]: jnp.asarray(sum(means(path, x) for path in x.paths)) for x in tilings}
+    return {x.paths[0]: means(x) for x in tilings}
 
 
 @functools.partial(jax.jit, static_argnums=2)

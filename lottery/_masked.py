@@ -122,9 +122,9 @@ def rewind(
 
 
 def _check_within(mask: PyTree, first_mask: PyTree) -> None:
-    first = leaves_by_path(first_mask)
-    for path, keep in leaves_by_path(mask).items():
-        if path in first and jnp.any(keep & ~first[path]):
+    new = leaves_by_path(mask)
+    for path, first in leaves_by_path(first_mask).items():
+        if jnp.any(new.get(path, True) & ~first):
             raise ValueError(
                 f"The mask keeps weights of {path_name(path)} that this compact optimizer has no "
                 "state for. Build it again, with masked(inner, mask, compact=True)."

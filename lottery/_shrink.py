@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
-from lottery._chains import Link, along, input_axis, links, output_axis, unit_of_each_input
+from cocob_optax._trees import Path, PyTree, map_by_path, path_name
+from lottery._chains import Link, input_axis, links, output_axis, unit_of_each_input
 from lottery._masks import apply_mask, covers, matched_masks
 from lottery._structures import Units
 
@@ -21,7 +21,11 @@ class Shrunk(NamedTuple):
 
 
 def shrink(
-    params: PyTree, mask: PyTree, units: Units, forward: Callable[..., PyTree], state: PyTree = None
+    params: PyTree,
+    mask: PyTree,
+    units: Units,
+    forward: Callable[[Shrunk], PyTree],
+    state: PyTree = None,
 ) -> Shrunk:
     """Drops every unit that nothing reads. The narrower network has the same outputs.
 
@@ -29,8 +33,8 @@ def shrink(
         params: The weights.
         mask: From `prune(..., structure=units)`. Units that any other mask leaves unread go too.
         units: Which layers feed which.
-        forward: `params -> outputs` of the wide network on a sample batch, in evaluation mode.
-            It checks that the dropped units reach the outputs by no other way.
+        forward: From a `Shrunk` to its outputs on a sample batch, in evaluation mode. It is
+            called on the wide and the narrow network, which must agree.
         state: BatchNorm statistics, under the same module names as the parameters.
 
     Raises:
@@ -38,21 +42,48 @@ def shrink(
 
     >>> params = {"a": {"kernel": jnp.array([[1.0, 2.0]])}, "b": {"kernel": jnp.ones((2, 1))}}
     >>> mask = {"a": {"kernel": jnp.array([[False, True]])}, "b": {"kernel": jnp.eye(2, 1) == 0}}
-    >>> forward = lambda p: p["a"]["kernel"] @ p["b"]["kernel"]
+    >>> forward = lambda net: net.params["a"]["kernel"] @ net.params["b"]["kernel"]
     >>> shrink(params, mask, Units(["a", "b"]), forward).widths
     {'a': 1}
     """
     masks = matched_masks(params, mask)
-    params = apply_mask(params, mask)
     read = {link: _read_units(link, masks) for link in links(units.chains, params, masks)}
     if all(keep.all() for keep in read.values()):
         raise ValueError(
             "Every unit still has weights that read it, so none can be dropped exactly. Prune "
             "with structure=lottery.Units(...), which removes those weights too."
         )
-    _check_unread(params, read, forward)
+    widths = {name: link.width for link in read for name in link.modules[: len(link.makers)]}
+    wide = Shrunk(apply_mask(params, mask), state, mask, widths)
 
-    def narrowed(path: Path, leaf: Any) -> Any:
+    expected = _outputs(forward, wide)
+    blank = wide._replace(params=apply_mask(params, jax.tree.map(jnp.zeros_like, mask)))
+    if not _agree(_outputs(forward, wide), expected) or _agree(_outputs(forward, blank), expected):
+        raise ValueError(
+            "forward must return outputs that depend on the `params` of its argument, with no "
+            "NaN, and the same on each call."
+        )
+
+    def fault(chosen: dict[Link, np.ndarray]) -> str | None:
+        try:
+            same = _agree(_outputs(forward, _narrowed(wide, chosen)), expected)
+        except Exception as error:  # each library has its own for a shape that does not fit
+            return f"the network no longer runs ({str(error).partition(chr(10))[0]})"
+        return None if same else "the outputs change"
+
+    if fault(read):
+        suspects = ({link: keep} for link, keep in read.items())
+        culprit = next(filter(fault, suspects), read)
+        raise ValueError(
+            f"Without the pruned units of {path_name(next(iter(culprit)).makers[0])}, "
+            f"{fault(culprit)}. Name any BatchNorm in the chain, and build the model from "
+            "`widths`. Units that feed a residual connection or a LayerNorm cannot be dropped."
+        )
+    return _narrowed(wide, read)
+
+
+def _narrowed(wide: Shrunk, read: dict[Link, np.ndarray]) -> Shrunk:
+    def cut(path: Path, leaf: Any) -> Any:
         for link, keep in read.items():
             if path in link.readers:
                 inputs = keep[unit_of_each_input(path, leaf.shape, link.width)]
@@ -66,7 +97,23 @@ def shrink(
         for link, keep in read.items()
         for name in link.modules[: len(link.makers)]
     }
-    return Shrunk(*(map_by_path(narrowed, tree) for tree in (params, state, mask)), widths)
+    return Shrunk._make([*(map_by_path(cut, tree) for tree in wide[:3]), wide.widths | widths])
+
+
+def _outputs(forward: Callable[[Shrunk], PyTree], network: Shrunk) -> list[jax.Array]:
+    with jax.default_matmul_precision("highest"):
+        return [jnp.asarray(x) for x in jax.tree.leaves(forward(network))]
+
+
+def _agree(outputs: list[jax.Array], expected: list[jax.Array]) -> bool:
+    """Up to the rounding of sums that are taken in another order."""
+
+    def close(a: jax.Array, b: jax.Array) -> bool:
+        rounding = 0.03 if b.dtype.itemsize < 4 else 1e-4
+        x, y = np.asarray(a, float), np.asarray(b, float)
+        return x.shape == y.shape and np.allclose(x, y, 0, rounding * abs(y).max(initial=0))
+
+    return all(close(a, b) for a, b in zip(outputs, expected, strict=True))
 
 
 def _read_units(link: Link, masks: dict[Path, jax.Array]) -> np.ndarray:
@@ -74,7 +121,9 @@ def _read_units(link: Link, masks: dict[Path, jax.Array]) -> np.ndarray:
     for path in link.readers:
         keep = masks[path]
         others = [axis for axis in range(keep.ndim) if axis != input_axis(path, keep.ndim)]
-        read[unit_of_each_input(path, keep.shape, link.width)[np.asarray(keep.any(others))]] = True
+        read[
+            unit_of_each_input(path, keep.shape, link.width)[np.asarray(keep.any(tuple(others)))]
+        ] = True
     read[0] |= not read.any()  # Flax builds no layer without units
     return read
 
@@ -86,39 +135,3 @@ def _unit_axis(link: Link, path: Path, leaf: Any) -> int | None:
     name = path[1:] if path[:1] == ("batch_stats",) else path
     owned = any(covers(module, name) for module in link.modules)
     return 0 if owned and getattr(leaf, "shape", ())[:1] == (link.width,) else None
-
-
-def _check_unread(params: PyTree, read: dict[Link, np.ndarray], forward: Callable) -> None:
-    """Gives the units to be dropped other values. The outputs must not notice."""
-    rng = np.random.default_rng(0)
-
-    def outputs(disturbed: dict[Link, np.ndarray]) -> list[np.ndarray]:
-        def disturb(path: Path, leaf: Any) -> Any:
-            for link, keep in disturbed.items():
-                if (axis := _unit_axis(link, path, leaf)) is not None:
-                    # Positive biases and scales get past any ReLU.
-                    spread = (link.width / leaf.size) ** 0.5
-                    noise = rng.normal(0 if path in link.makers else 3, spread, leaf.shape)
-                    kept = along(jnp.asarray(keep), axis, leaf.ndim)
-                    leaf = jnp.where(kept, leaf, noise.astype(leaf.dtype))
-            return leaf
-
-        results = leaves_by_path(forward(map_by_path(disturb, params))).values()
-        return [np.asarray(x, float) for x in results]
-
-    def unchanged(disturbed: dict[Link, np.ndarray]) -> bool:
-        pairs = zip(outputs(disturbed), expected, strict=True)
-        return all(np.allclose(a, b, rtol=1e-6, atol=0) for a, b in pairs)
-
-    expected = outputs({})
-    if not expected or not unchanged({}):
-        raise ValueError(
-            "forward must return the network's outputs, with no NaN, and the same on each call."
-        )
-    if not unchanged(read):
-        link = next((link for link in read if not unchanged({link: read[link]})), next(iter(read)))
-        raise ValueError(
-            f"The pruned units of {path_name(link.makers[0])} still reach the outputs, as through "
-            "a residual connection, a LayerNorm or a second reader, so dropping them would change "
-            "the network. Leave that layer's outputs out of the chains."
-        )

@@ -57,7 +57,7 @@ def template(tree: PyTree) -> PyTree:
 
     def describe(x: Any) -> jax.ShapeDtypeStruct:
         # Placing an array that was free to move would make jit compile again.
-        placed = isinstance(x, jax.Array) and x.committed
+        placed = x.committed if isinstance(x, jax.Array) else hasattr(x, "sharding")
         return jax.ShapeDtypeStruct(
             jnp.shape(x), jax.typeof(x).dtype, sharding=x.sharding if placed else None
         )

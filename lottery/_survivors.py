@@ -52,10 +52,12 @@ def on_survivors(
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
 
 
-def is_element_wise(inner: optax.GradientTransformation, params: PyTree, mask: PyTree) -> bool:
+def is_element_wise(
+    inner: optax.GradientTransformation, params: PyTree, mask: PyTree, steps: int = 1000
+) -> bool:
     """Whether `inner` does on the survivors alone what it does on whole leaves.
 
-    Its state must be shaped like the weights, and it must pass a trial on a miniature.
+    Its state must be shaped like the weights, and it must pass so many steps on a miniature.
     """
     inner = optax.with_extra_args_support(inner)
     shapes = {(), *(jnp.shape(w) for w in jax.tree.leaves(params))}
@@ -67,25 +69,29 @@ def is_element_wise(inner: optax.GradientTransformation, params: PyTree, mask: P
         x = rng.normal(size=(3,) * jnp.ndim(w)).astype(np.float32)
         return x * (np.arange(x.size).reshape(x.shape) % 2 == 0) if path in prunable else x
 
-    start, grads = map_by_path(draw, params), map_by_path(draw, params)
-    keep = map_by_path(lambda path, w: w != 0 if path in prunable else None, start)
+    weights, steady, wobbly = (map_by_path(draw, params) for _ in range(3))
+    keep = map_by_path(lambda path, w: w != 0 if path in prunable else None, weights)
 
-    def distance(tx: optax.GradientTransformationExtraArgs) -> PyTree:
+    def update_sums(tx: optax.GradientTransformationExtraArgs) -> Array:
+        # The weights stay put, so that rounding cannot grow into a difference.
         def step(i: Array, carry: tuple) -> tuple:
-            gradient = jax.tree.map(lambda g, w: g + w * i.astype(w.dtype), grads, carry[0])
-            updates, state = tx.update(gradient, carry[1], carry[0], value=jnp.float32(1))
-            return optax.apply_updates(carry[0], updates), state
+            grads = optax.tree.add_scale(steady, jnp.sin(i.astype(jnp.float32)), wobbly)
+            updates, state = tx.update(grads, carry[0], weights, value=jnp.float32(1))
+            flat = jnp.concatenate([jnp.ravel(u) for u in jax.tree.leaves(updates)])
+            return state, carry[1] + flat.astype(jnp.float32)
 
-        weights, state = jax.lax.fori_loop(0, 5, step, (start, tx.init(start)))
-        return jax.tree.leaves(optax.tree.sub(cocob_optax.eval_params(state, weights), start))
+        start = tx.init(weights), jnp.zeros(optax.tree.size(weights), jnp.float32)
+        state, sums = jax.lax.fori_loop(0, steps, step, start)
+        cocob_optax.eval_params(state, weights)  # raises if it keeps an average of the survivors
+        return sums
 
     try:
-        both = jax.jit(lambda: [distance(inner), distance(on_survivors(inner, keep))])
+        both = jax.jit(lambda: [update_sums(inner), update_sums(on_survivors(inner, keep))])
         # A bare compiled call runs at once even when `init` itself is being traced.
-        whole, compact = both.lower().compile()()
+        whole, compact = map(np.asarray, both.lower().compile()())
     except (TypeError, ValueError):
         return False
-    return all(np.allclose(a, b, rtol=1e-3, atol=1e-7) for a, b in zip(whole, compact, strict=True))
+    return bool(abs(whole - compact).max() < 1e-4 * abs(whole).max())
 
 
 _ORDERED: dict[str, Any] = {

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+import uuid
 import zlib
 from pathlib import Path as FilePath
 from typing import Any
@@ -51,7 +52,7 @@ def save_ticket(
     file = FilePath(path).expanduser()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, safetensors.numpy.save(tensors, metadata))
+        write_atomically(file, safetensors.numpy.save(tensors, metadata), f".{uuid.uuid4().hex}")
     except OSError as error:
         raise OSError(f"Could not write {file}: {error.strerror}. It is as it was.") from error
 
@@ -75,19 +76,27 @@ def load_ticket_state(path: str | os.PathLike, like: PyTree = None) -> PyTree:
     return _placed(path, state, (nested(state) if state else None) if like is None else like)
 
 
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) in (bool, int, float)
+
+
 def _arrays_only(tree: PyTree) -> PyTree:
-    """Functions and plain numbers, as in an Equinox model, are settings: they stay in the code."""
-    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else None, tree)
+    """Functions and the like, as in an Equinox model, stay in the code."""
+    return jax.tree.map(
+        lambda leaf: leaf if hasattr(leaf, "dtype") or _is_number(leaf) else None, tree
+    )
 
 
 def _placed(file: Any, arrays: Arrays, like: PyTree) -> PyTree:
     try:
         with np.errstate(over="ignore", invalid="ignore"):  # rounded copies are dropped below
             placed = leaves_by_path(from_host(arrays, template(_arrays_only(like))))
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{file} is not for this model. {error}") from None
 
     def exact(path: Path, leaf: Any) -> Any:
+        if _is_number(leaf):
+            return arrays[path].item()
         # Outside its 64-bit mode JAX would round such an array, so it stays with NumPy.
         rounds = (
             path in arrays

@@ -54,8 +54,12 @@ def test_nine_times_less_state_at_a_twentieth():
 
 @pytest.mark.parametrize(
     "inner",
-    [co.cocob_plus(), co.kt(), optax.chain(optax.centralize(), optax.sgd(1.0))],
-    ids=["whitening", "averaging", "centralizing"],
+    [
+        co.cocob_plus(),
+        co.kt(),
+        optax.MultiSteps(optax.chain(optax.centralize(), optax.adam(1e-9)), 8),
+    ],
+    ids=["whitening", "averaging", "centralizing, late and by little"],
 )
 def test_other_optimizers_are_refused(inner):
     with pytest.raises(ValueError, match="treats each weight by itself"):

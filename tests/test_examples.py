@@ -87,6 +87,21 @@ def test_search_page():
     assert names["level"].trained_state["layers_1"]["mean"].any()
 
 
+def test_ticket_files_page():
+    names = page("docs/ticket-files.md")
+    kernel = names["arrays"]["params", "layer", "kernel"]
+    np.testing.assert_array_equal(kernel, names["params"]["layer"]["kernel"])
+    assert np.count_nonzero(kernel) == 10
+
+
+def test_smaller_and_faster_page():
+    names = page("docs/smaller-and-faster.md")
+    masked = {"params": lottery.apply_mask(names["params"], names["mask"])}
+    assert names["small"].widths == {"conv": 4, "hidden": 16}
+    wide = names["Net"]().apply(masked, names["images"])
+    np.testing.assert_allclose(names["outputs"], wide, atol=1e-6)
+
+
 def test_every_public_name_is_in_the_docs():
     docs = "".join(file.read_text("utf-8") for file in (ROOT / "docs").glob("*.md"))
     names = [*cocob_optax.__all__, *lottery.__all__, *lottery.recipes.__all__]

@@ -46,40 +46,50 @@ class Net(nn.Module):
         return x + nn.Dense(4, name="down")(gated)
 
 
-def linen(**options):
-    variables = filled(jax.eval_shape(Net(**options).init, jax.random.key(0), IMAGES))
-    params, state = variables.pop("params"), variables
-    return params, state, jax.jit(lambda p: Net(**options).apply({"params": p, **state}, IMAGES))
+def linen(norm=nn.BatchNorm):
+    def forward(net):
+        widths = {name: n for name, n in net.widths.items() if name in ("conv", "inner", "gate")}
+        return Net(**widths, norm=norm).apply({"params": net.params, **net.state}, IMAGES)
+
+    variables = filled(jax.eval_shape(Net(norm=norm).init, jax.random.key(0), IMAGES))
+    return variables.pop("params"), variables, forward
 
 
 def test_convolutions_batch_norm_flatten_and_a_gated_residual_block():
     params, state, forward = linen()
     units = Units(["conv", "norm", "inner", "stream"], [("gate", "up"), "down"])
-    mask = halved(params, units)
+    mask = jax.device_get(halved(params, units))
     small = lottery.shrink(params, mask, units, forward, state)
     assert small.widths == {"conv": 3, "inner": 4, "gate": 2, "up": 2}
     assert lottery.summary(small.mask).total == lottery.summary(mask).kept
-    outputs = jax.jit(Net(3, 4, 2).apply)({"params": small.params, **small.state}, IMAGES)
-    np.testing.assert_allclose(outputs, forward(lottery.apply_mask(params, mask)), atol=1e-5)
+    outputs = Net(3, 4, 2).apply({"params": small.params, **small.state}, IMAGES)
+    expected = Net().apply({"params": lottery.apply_mask(params, mask), **state}, IMAGES)
+    np.testing.assert_allclose(outputs, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("norm", "chain"),
-    [(nn.LayerNorm, ["conv", "norm", "inner"]), (nn.BatchNorm, ["stream", ("gate", "up")])],
-    ids=["layer norm", "residual stream"],
+    ("norm", "chain", "message"),
+    [
+        (nn.LayerNorm, ["conv", "norm", "inner"], "the outputs change"),
+        (nn.BatchNorm, ["conv", "inner"], "the network no longer runs"),
+        (nn.BatchNorm, ["stream", ("gate", "up")], "the network no longer runs"),
+    ],
+    ids=["layer norm", "batch norm left out", "residual stream"],
 )
-def test_what_would_change_the_outputs_is_refused(norm, chain):
-    params, state, forward = linen(norm=norm)
-    with pytest.raises(ValueError, match=f"units of {chain[0]}/kernel still reach the outputs"):
+def test_what_would_change_the_outputs_is_refused(norm, chain, message):
+    params, state, forward = linen(norm)
+    with pytest.raises(ValueError, match=f"units of {chain[0]}/kernel, {message}"):
         lottery.shrink(params, halved(params, Units(chain)), Units(chain), forward, state)
 
 
-def test_units_that_are_still_read_are_not_dropped():
-    params, _, forward = linen()
+def test_units_that_are_still_read_and_a_blind_check_are_refused():
+    (params, _, forward), units = linen(), Units(["conv", "norm", "inner"])
     mask = lottery.full_mask(params)
     mask["conv"]["kernel"] = mask["conv"]["kernel"].at[..., 0].set(False)  # its bias lives on
     with pytest.raises(ValueError, match=r"structure=lottery\.Units"):
-        lottery.shrink(params, mask, Units(["conv", "norm", "inner"]), forward)
+        lottery.shrink(params, mask, units, forward)
+    with pytest.raises(ValueError, match="outputs that depend on the `params`"):
+        lottery.shrink(params, halved(params, units), units, lambda net: IMAGES)
 
 
 def test_equinox():
@@ -93,7 +103,7 @@ def test_equinox():
     )
     units = Units(["layers/0", "layers/2"])
     mask = halved(model, units)
-    small = lottery.shrink(model, mask, units, lambda m: m(IMAGES[0])).params
+    small = lottery.shrink(model, mask, units, lambda net: net.params(IMAGES[0])).params
     assert small.layers[2].weight.shape == (2, 9)
     np.testing.assert_allclose(
         small(IMAGES[0]), lottery.apply_mask(model, mask)(IMAGES[0]), atol=1e-6
@@ -111,8 +121,9 @@ def test_recipes_shrink_and_train_on(name):
         return nnx.merge(graph, params, state)(IMAGES, training=False)
 
     mask, forward = halved(params, recipe.units), jax.jit(outputs)
-    small = lottery.shrink(params, mask, recipe.units, lambda p: forward(p, state), state)
-    expected = forward(lottery.apply_mask(params, mask), state)
-    np.testing.assert_allclose(forward(small.params, small.state), expected, rtol=1e-4, atol=1e-4)
+    small = lottery.shrink(params, mask, recipe.units, lambda net: forward(*net[:2]), state)
+    with jax.default_matmul_precision("highest"):  # as compiled already
+        expected = forward(lottery.apply_mask(params, mask), state)
+        np.testing.assert_allclose(forward(*small[:2]), expected, rtol=1e-4, atol=1e-4)
     grads = jax.eval_shape(jax.grad(lambda p: outputs(p, small.state).sum()), small.params)
     assert sum(g.size for g in jax.tree.leaves(grads)) < 0.6 * lottery.summary(mask).total

@@ -80,6 +80,15 @@ def test_units_take_the_weights_that_read_them_and_spare_the_outputs():
     assert read.tolist() == [[True] * 2, [False] * 2] * 2
 
 
+def test_a_unit_is_not_marked_down_for_inputs_that_were_pruned():
+    params = layers(a=[[1, 4, 7]], b=np.tile([5, 6], (3, 1)), c=np.ones((2, 1)))
+    mask, units = lottery.full_mask(params), Units(["a", "b", "c"])
+    for fraction in (0.2, 0.25):  # one unit each
+        mask = lottery.prune(params, mask, fraction, structure=units)
+    assert mask["a"]["kernel"].tolist() == [[False, False, True]]
+    assert mask["b"]["kernel"][2].all()
+
+
 @pytest.mark.parametrize(
     ("structure", "fraction", "message"),
     [

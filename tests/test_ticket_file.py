@@ -72,6 +72,14 @@ def test_nnx_and_equinox_models(file):
     assert eqx.tree_equal(lottery.load_ticket_state(file, state), state)
 
 
+def test_plain_numbers_and_the_shardings_of_shapes(file):
+    lottery.save_ticket(file, {"kernel": np.ones((4, 1), "f4")}, {"kernel": None}, {"step": 7})
+    assert lottery.load_ticket_state(file, {"step": 0}) == {"step": 7}
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P("x"))
+    like = {"kernel": jax.ShapeDtypeStruct((4, 1), "f4", sharding=sharding)}
+    assert lottery.load_ticket(file, like)[0]["kernel"].sharding == sharding
+
+
 def test_a_twentieth_of_the_weights_takes_under_a_tenth_of_the_space(file):
     weights = np.random.default_rng(0).random((784, 300), np.float32)
     lottery.save_ticket(file, {"kernel": weights}, {"kernel": weights < 0.05})
@@ -139,7 +147,8 @@ def test_another_model_and_a_missing_file():
         lottery.load_ticket(FIXTURES)
 
 
-def test_export(tmp_path):
+def test_export(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     run = FIXTURES / "run_format_1"
     level = lottery.load_level(run, 1)
     for weights, expected in {"trained": level.trained_params, "initial": level.params}.items():
@@ -147,4 +156,6 @@ def test_export(tmp_path):
         main([*command, "--out", str(tmp_path / weights)])
         chex.assert_trees_all_equal(lottery.load_ticket(tmp_path / weights), (expected, level.mask))
     with pytest.raises(SystemExit, match="initial exists"):
-        main(["export", str(run), "--out", str(tmp_path / "initial")])
+        main(["export", str(run), "--out=~/initial"])
+    with pytest.raises(SystemExit, match=r"Trial 5 .* has no level"):
+        main(["export", str(run), "--trial", "5"])

@@ -5,7 +5,9 @@ from typing import Literal
 
 import tyro
 
+from cocob_optax._trees import map_by_path
 from lottery._run_folder import RunFolder, load_level
+from lottery._stores import Address, nested
 from lottery._ticket_file import save_ticket
 from lottery.recipes._runs import share_text
 
@@ -26,18 +28,21 @@ def export(
         weights: After training, to use the network; or as rewound, to train it again.
         out: A new file. By default trial_T-level_L-WEIGHTS.safetensors in the run folder.
     """
-    if level is None:
-        run = RunFolder(folder)
-        criterion = run.criterion()
-        winner = criterion.smallest_match(run.results("*" if trial is None else trial))
+    run = RunFolder(folder)
+    criterion = run.criterion()
+    if level is None and (results := run.results("*" if trial is None else trial)):
+        winner = criterion.smallest_match(results)
         trial, level = winner.trial, winner.level
-    found = load_level(folder, level, trial=trial or 0)
-    out = out or folder / f"trial_{found.trial}-level_{level}-{weights}.safetensors"
+    found = load_level(folder, level or 0, trial=trial or 0)
+    name = f"trial_{found.trial}-level_{found.level}-{weights}.safetensors"
+    out = (out or folder / name).expanduser()
     if out.exists():
         raise FileExistsError(f"{out} exists. Delete it, or give --out another name.")
-    if weights == "trained":
-        save_ticket(out, found.trained_params, found.mask, found.trained_state)
-    else:
-        save_ticket(out, found.params, found.mask, found.state)
-    size = out.stat().st_size
-    print(f"Wrote level {level}, {share_text(found.remaining)} left, to {out} ({size:,} bytes)")
+    # From the host's arrays, which JAX has not rounded to 32 bits.
+    host = run.weights(Address(found.trial, found.level, "ticket"))
+    prefix = "trained_" * (weights == "trained")
+    params = nested(host[f"{prefix}params"])
+    mask = map_by_path(lambda path, _: host["mask"].get(path), params)
+    save_ticket(out, params, mask, nested(host[f"{prefix}state"]))
+    left, size = share_text(found.remaining), out.stat().st_size
+    print(f"Wrote level {found.level}, {left} left, to {out} ({size:,} bytes)")
