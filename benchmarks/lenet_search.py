@@ -90,7 +90,7 @@ def torch_search(splits: list, steps: int, rounds: int) -> float:
     return accuracy
 
 
-def main(data: str = "mnist", steps: int = 5000, rounds: int = 7, repeats: int = 3) -> None:
+def main(data: str = "mnist", steps: int = 4000, rounds: int = 3, repeats: int = 2) -> None:
     print_machine("jax", "torch")
     arguments = get_recipe("lenet").arguments(load_dataset(data)) | {"steps": steps}
     splits = [

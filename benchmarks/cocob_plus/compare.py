@@ -32,6 +32,7 @@ ABLATIONS = {
     "first step / 100": Design(first_step=1e-6),
     "first step x 100": Design(first_step=1e-2),
 }
+_ABLATED_TASKS = "mlp", "autoencoder", "transformer", "badly_scaled", "fine_tuning"
 _FIRST_RATES = {"fine_tuning": 8e-5}  # where Adam's search starts, if not at 0.008
 
 
@@ -90,7 +91,7 @@ def main(
     scores = {task: Scores(task, data, results, fresh) for task in tasks}
     for table in tables:
         make_row = {"losses": losses, "costs": costs, "ablation": ablation}[table]
-        chosen = [task for task in tasks if table != "ablation" or task not in SET_ASIDE]
+        chosen = [task for task in tasks if table != "ablation" or task in _ABLATED_TASKS]
         for task in chosen:
             row = {"task": task + " (set aside)" * (task in SET_ASIDE)}
             row |= make_row(task, scores[task])
