@@ -7,11 +7,15 @@ import time
 from collections.abc import Callable
 from importlib.metadata import version
 
+import jax
 
-def print_machine(*packages: str) -> None:
+
+def print_heading(*packages: str) -> None:
+    """The machine, and the head of the table whose rows `print_race` prints."""
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    machine = f"{platform.machine()}, {os.cpu_count()} cores"
+    machine = f"{jax.devices()[0].device_kind}, {platform.machine()}, {os.cpu_count()} cores"
     print(f"{machine}, Python {platform.python_version()}, {versions}\n")
+    print("| work | ours | beside | its time | ratio |\n" + "|---" * 5 + "|")
 
 
 def race(
@@ -27,16 +31,23 @@ def race(
     return {name: seconds[warm_up:] for name, seconds in times.items()}
 
 
-def print_race(
-    title: str, times: dict[str, list[float]], unit: str = "ms", scale: float = 1e3
-) -> None:
-    """The median and range of each contender, and its ratio to the first."""
-    print(title)
-    ours = statistics.median(next(iter(times.values())))
-    for name, seconds in times.items():
+def print_race(work: str, times: dict[str, list[float]], steps: int = 1) -> None:
+    """A row for each contender after the first, which is ours: medians, and half the range."""
+
+    def shown(seconds: list[float]) -> str:
         median = statistics.median(seconds)
-        spread = f"({scale * min(seconds):.4g} to {scale * max(seconds):.4g})"
-        print(
-            f"  {name:<28} {scale * median:8.4g} {unit} {spread:<22} {median / ours:5.1f}x",
-            flush=True,
-        )
+        spread = f" ±{(max(seconds) - min(seconds)) / 2 / median:.0%}" * (len(seconds) > 1)
+        each = median / steps
+        return (f"{each:.3g} s" if each >= 0.9995 else f"{1e3 * each:.3g} ms") + spread
+
+    (_, ours), *peers = times.items()
+    for name, seconds in peers:
+        ratio = statistics.median(seconds) / statistics.median(ours)
+        print(f"| {work} | {shown(ours)} | {name} | {shown(seconds)} | {ratio:.2f} |", flush=True)
+    if not peers:
+        print(f"| {work} | {shown(ours)} | | | |", flush=True)
+
+
+def print_bytes(work: str, sizes: dict[str, float]) -> None:
+    (_, ours), (name, theirs) = sizes.items()
+    print(f"| {work} | {ours:.1f} B | {name} | {theirs:.1f} B | |", flush=True)

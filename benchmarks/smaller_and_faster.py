@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import optax
 import tyro
-from _common import print_machine, print_race, race
+from _common import print_heading, print_race, race
 
 import cocob_optax
 import lottery
@@ -20,7 +20,6 @@ from lottery.recipes import get_recipe, load_dataset
 
 
 def main(data: str = "cifar10", width: float = 1.0, steps: int = 900) -> None:
-    print_machine("jax")
     recipe = get_recipe("conv4")
     problem = recipe.arguments(load_dataset(data), width=width)
     (params, state), rng = problem["init"](jax.random.key(0)), np.random.default_rng(0)
@@ -70,7 +69,8 @@ def main(data: str = "cifar10", width: float = 1.0, steps: int = 900) -> None:
                 right = np.concatenate([forward(params, x).argmax(-1) == x.labels for x in parts])
                 line += f", test accuracy {right.mean():.1%}"
             print(line)
-    for size in (64, 1):
+    print_heading("jax")
+    for size in (1024, 64, 1):
         pairs = zip(versions.items(), itertools.repeat(rows(test, slice(size))))
         calls = {
             name: lambda p=params, x=batch: forward(p, x).block_until_ready()

@@ -10,7 +10,7 @@ from lottery._side_by_side import on_one_cpu
 from lottery._summary import summary
 from lottery._survivors import is_element_wise
 
-# Rough costs on a CPU, from benchmarks/compact_state.py. Fixed, not timed, so that a resumed
+# Rough costs on a CPU, from benchmarks/_compact_state.py. Fixed, not timed, so that a resumed
 # search makes the same choices.
 _SECONDS_A_STATE_BYTE = 0.08e-9
 _SECONDS_A_SURVIVOR = 6e-9

@@ -10,9 +10,9 @@ from _networks import MLP, Transformer
 import cocob_optax
 
 sys.path.append(str(Path(__file__).parents[1]))
-from _common import print_machine, print_race, race
+from _common import print_heading, print_race, race
 
-OPTIMIZERS = {"adam": optax.adam(1e-3), "cocob_plus": cocob_optax.cocob_plus()}
+OPTIMIZERS = {"cocob_plus": cocob_optax.cocob_plus(), "Adam": optax.adam(1e-3)}
 
 
 def compare(name: str, network: MLP | Transformer, inputs: jax.Array, steps: int) -> None:
@@ -30,11 +30,11 @@ def compare(name: str, network: MLP | Transformer, inputs: jax.Array, steps: int
         return lambda: jax.block_until_ready(run(params))
 
     times = race({name: runner(tx) for name, tx in OPTIMIZERS.items()}, repeats=5)
-    print_race(name, times, "ms a step", 1e3 / steps)
+    print_race(name, times, steps)
 
 
 def main() -> None:
-    print_machine("jax", "optax")
+    print_heading("jax", "optax")
     key = jax.random.key(1)
     compare("LeNet, batch 60", MLP((300, 100, 10)), jax.random.uniform(key, (60, 784)), 400)
     tokens = jax.random.randint(key, (16, 64), 0, 50)

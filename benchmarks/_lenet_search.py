@@ -13,8 +13,8 @@ import numpy as np
 import optax
 import torch
 import torch.nn.utils.prune as torch_prune
-import tyro
-from _common import print_machine, print_race, race
+from _common import print_race, race
+from _torch import DEVICE
 from torch import nn
 
 import cocob_optax
@@ -22,6 +22,7 @@ import lottery
 from lottery.recipes import get_recipe, load_dataset
 
 RATE, BATCH_SIZE, EVAL_EVERY = 1.2e-3, 60, 100
+_PEER = "PyTorch, fused Adam"
 
 
 def our_search(
@@ -39,7 +40,7 @@ def torch_lenet() -> nn.Sequential:
     for layer in model[::2]:
         nn.init.xavier_normal_(layer.weight)
         nn.init.zeros_(layer.bias)
-    return model
+    return model.to(DEVICE)
 
 
 def torch_train(model: nn.Sequential, splits: list, steps: int) -> float:
@@ -55,7 +56,7 @@ def torch_train(model: nn.Sequential, splits: list, steps: int) -> float:
     per_epoch, best_loss, best = len(labels) // BATCH_SIZE, np.inf, {}
     for step in range(steps):
         if step % per_epoch == 0:
-            batches = torch.randperm(len(labels)).split(BATCH_SIZE)
+            batches = torch.randperm(len(labels), device=DEVICE).split(BATCH_SIZE)
         batch = batches[step % per_epoch]
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs[batch]), labels[batch]).backward()
@@ -90,30 +91,25 @@ def torch_search(splits: list, steps: int, rounds: int) -> float:
     return accuracy
 
 
-def main(data: str = "mnist", steps: int = 4000, rounds: int = 3, repeats: int = 2) -> None:
-    print_machine("jax", "torch")
+def main(data: str, steps: int = 4000, rounds: int = 3, repeats: int = 2) -> None:
     arguments = get_recipe("lenet").arguments(load_dataset(data)) | {"steps": steps}
     splits = [
-        (torch.from_numpy(split.inputs).flatten(1), torch.from_numpy(split.labels).long())
-        for split in (arguments[f"{name}_data"] for name in ("train", "validation", "test"))
+        (torch.from_numpy(x).flatten(1).to(DEVICE), torch.from_numpy(y).long().to(DEVICE))
+        for x, y in (arguments[f"{name}_data"] for name in ("train", "validation", "test"))
     ]
-    # Adam's moments for pruned weights decay into denormals, which XLA flushes too.
-    torch.set_flush_denormal(True)
+    optimizers = {"Adam": optax.adam(RATE), "`cocob`": cocob_optax.cocob()}
     searches = {
-        "find_tickets, Adam": functools.partial(our_search, arguments, optax.adam(RATE), rounds),
-        "find_tickets, COCOB": functools.partial(
-            our_search, arguments, cocob_optax.cocob(), rounds
-        ),
-        "PyTorch, fused Adam": functools.partial(torch_search, splits, steps, rounds),
+        k: functools.partial(our_search, arguments, x, rounds) for k, x in optimizers.items()
     }
-    accuracies: dict[str, float] = {}
-    contenders = {
-        name: lambda name=name: accuracies.update({name: searches[name]()}) for name in searches
-    }
-    times = race(contenders, repeats, warm_up=False)
-    print_race(f"{1 + 2 * rounds} trainings of {steps:,} steps", times, "s", 1)
-    print("  the last ticket's test accuracy:", *(f"{value:.2%}" for value in accuracies.values()))
+    searches[_PEER] = functools.partial(torch_search, splits, steps, rounds)
 
+    def checked(name: str) -> None:
+        if (accuracy := searches[name]()) < 0.97:
+            raise ValueError(f"The last ticket with {name} reached only {accuracy:.2%}.")
 
-if __name__ == "__main__":
-    tyro.cli(main)
+    times = race(
+        {name: functools.partial(checked, name) for name in searches}, repeats, warm_up=False
+    )
+    for name in optimizers:
+        work = f"LeNet search with {name}, {1 + 2 * rounds} trainings of {steps:,} steps"
+        print_race(work, {name: times[name], _PEER: times[_PEER]})
