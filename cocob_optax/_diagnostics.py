@@ -80,7 +80,7 @@ def _per_leaf(
             distance = jnp.abs(weight.astype(anchors[path].dtype) - anchors[path])
             # A field that is one array for the whole model has the empty path.
             fields = {name: leaves.get(path, leaves.get(())) for name, leaves in arrays.items()}
-            results[path_name(path)] = measure(describe(type(state)(**fields), distance))
+            results[path_name(path)] = measure(describe(state._make(fields.values()), distance))
     return results
 
 

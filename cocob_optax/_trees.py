@@ -49,6 +49,13 @@ def unboxed(scalar: PyTree) -> jax.Array:
     return array
 
 
+def sharded_like(x: jax.Array, leaf: Any) -> jax.Array:
+    """A copy of `x`. Under jit, only an array that depends on a leaf inherits its sharding."""
+    if not isinstance(leaf, jax.Array):
+        return jnp.array(x)
+    return jnp.where(False, leaf.astype(x.dtype), x)
+
+
 def accumulators(params: PyTree, fill: jax.typing.ArrayLike = 0.0) -> PyTree:
     """New arrays shaped and sharded like `params`, in float32 or wider so that sums don't stall."""
 
@@ -60,11 +67,7 @@ def accumulators(params: PyTree, fill: jax.typing.ArrayLike = 0.0) -> PyTree:
                 "floating-point weights. Cast it, or leave it out with optax.partition."
             )
         wide = dtype if dtype.itemsize >= 4 else jnp.float32
-        filled = jnp.full_like(leaf, fill, wide)
-        # Under jit, only an array that depends on the leaf inherits its sharding.
-        return (
-            jnp.where(False, leaf.astype(wide), filled) if isinstance(leaf, jax.Array) else filled
-        )
+        return sharded_like(jnp.full_like(leaf, fill, wide), leaf)
 
     return map_by_path(accumulator, params)
 

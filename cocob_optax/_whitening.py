@@ -8,11 +8,11 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cocob_optax._sharding import with_automatic_axes
 from cocob_optax._trees import Path, outputs_first
 
 _REFRESH_EVERY = 8  # steps between power iterations
@@ -60,14 +60,7 @@ def whiten(
     if state is None:
         return grads, state
     step = functools.partial(_whiten, layouts=layouts)
-    meshes = (jax.typeof(g).sharding.mesh for g in grads)
-    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
-        return step(grads, state, count)
-    # Products over an explicitly sharded axis are refused, unless the compiler may place them.
-    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (grads, state))
-    with jax.sharding.use_abstract_mesh(mesh):
-        placed = jax.sharding.auto_axes(step, axes=mesh.explicit_axes, out_sharding=specs)
-        return placed(grads, state, count)
+    return with_automatic_axes(step, grads, state, count, out_like=(grads, state))
 
 
 def _whiten(

@@ -72,6 +72,11 @@ class Total(NamedTuple):
         return _carried(high, low + round_up.astype(jnp.int32))
 
 
+def digit_rows(fractions: list) -> np.ndarray | Array:
+    rows = [digits(fraction) for fraction in fractions]
+    return (np if all(isinstance(row, np.ndarray) for row in rows) else jnp).stack(rows)
+
+
 def digits(fraction: float | Array) -> np.ndarray | Array:
     """A fraction in [0, 1) as base-10,000 digits, least significant first.
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import optax
@@ -21,11 +21,12 @@ from lottery._masks import Prunable, as_names, full_mask
 from lottery._next_mask import mask_chooser
 from lottery._pruning import Scope, check_request
 from lottery._results import Criterion, Level
+from lottery._round import Plan
 from lottery._run_folder import RunFolder
 from lottery._search import Draw, Progress, Search, key_for
 from lottery._settings import Control, Extent, Method, Procedure, Score, check_count
 from lottery._shuffling import shuffled_mask
-from lottery._side_by_side import threads_help
+from lottery._side_by_side import choose_lanes
 from lottery._stores import MemoryStore, template
 from lottery._structures import Structure, tilings
 from lottery._training import Training, compiled_training
@@ -67,6 +68,7 @@ def find_tickets(
     control_levels: Iterable[int] | None = None,
     trials: int = 1,
     seed: int = 0,
+    devices: Sequence[Any] | None = None,
     out: str | os.PathLike | None = None,
     tags: Mapping[str, Any] | None = None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
@@ -110,6 +112,8 @@ def find_tickets(
         control_levels: The levels that get controls. All pruned ones by default.
         trials: Repeats of the whole search, each with its own seed.
         seed: The same seed gives the same results.
+        devices: Train trials and controls side by side, one on each, as with
+            `jax.local_devices()`. To spread one model over devices, shard it in `init`.
         out: A run folder. The same call resumes it, and more rounds, trials or controls extend it.
         tags: Your own settings, for the run folder to record and compare.
         on_progress: Called with a `Progress` after each chunk, possibly from another thread.
@@ -134,7 +138,8 @@ def find_tickets(
     mask = full_mask(params, prunable, exclude=exclude)
     masks, _, layer_axes = check_request(params, mask, fraction, scope, layer_axis)
     axes = dict(zip(masks, layer_axes, strict=True))
-    tiles = structure and tilings(structure, params, masks, axes)
+    tiles = tilings(structure, params, masks, axes) if structure else ()
+    by_layer = Plan.of(axes, structure, tiles, pooled=False, magnitude=True)
     if "reinit" in controls:
         check_varies(params, init_model(key_for(seed, 0, Draw.INIT, 1))[0], masks)
 
@@ -168,6 +173,10 @@ def find_tickets(
             "`test_data`. Leave them out, and use them inside that function."
         )
 
+    # Nothing says that a user's loader, or training function, is safe to call from two threads.
+    threads_safe = training.in_memory if training else len(devices or ()) > 1
+    lanes = choose_lanes(devices, params, threads_safe=threads_safe)
+
     store, writing = MemoryStore(), contextlib.nullcontext()
     if out is not None:
         settings = fingerprint.of_search(procedure, params, state, mask)
@@ -184,9 +193,7 @@ def find_tickets(
         init=init_model,
         like=template((params, state)),
         dense_mask=mask,
-        shuffled=functools.partial(
-            shuffled_mask, layer_axes=axes, structure=structure, tiles=tiles
-        ),
+        shuffled=functools.partial(shuffled_mask, by_layer),
         train=train,
         next_mask=next_mask,
         procedure=procedure,
@@ -194,15 +201,16 @@ def find_tickets(
         criterion=criterion,
         store=store,
         on_progress=on_progress,
-        # Nothing says that a user's training function or loader is safe to call from two threads.
-        side_by_side=training is not None and training.in_memory and threads_help(params),
+        lanes=lanes,
     )
     del params, state
     levels: list[Level] = []
     with writing:
         try:
-            levels.extend(search.levels())
+            search.run(levels.append)
         except DivergedError as error:
             error.levels = levels
             raise
+        finally:
+            levels.sort(key=lambda level: (level.trial, level.level))
     return levels

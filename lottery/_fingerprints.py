@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from cocob_optax._sharding import for_every_host
 from cocob_optax._trees import PyTree, leaves_by_path, path_name
 from lottery._batches import Arrays, Batches, Stream
 from lottery._loss import Loss
@@ -106,6 +107,8 @@ def _of_data(batches: Batches) -> str:
     checksums: dict[int, int] = {}  # one a leaf, so that they do not depend on the batch size
     for batch in batches:
         for i, x in enumerate(jax.tree.leaves(batch)):
+            if not getattr(x, "is_fully_addressable", True):
+                return "spread over several hosts"
             checksums[i] = zlib.crc32(
                 np.ascontiguousarray(x).view(np.uint8).data, checksums.get(i, 0)
             )
@@ -114,8 +117,18 @@ def _of_data(batches: Batches) -> str:
 
 def _of_values(tree: PyTree) -> dict[str, list]:
     """Each leaf's total size and its first entry."""
-    leaves = [np.asarray(x, float).ravel() for x in jax.tree.leaves(tree) if jnp.size(x)]
-    return {_PROBE: [[np.abs(x).sum(), x[0]] for x in leaves]}
+    numbers = jax.device_get([_size_and_first(x) for x in jax.tree.leaves(tree) if jnp.size(x)])
+    return {_PROBE: np.array(numbers, float).tolist()}
+
+
+@jax.jit
+def _size_and_first(x: Array) -> list[Array]:
+    def measure(x: Array) -> list[Array]:
+        # Picked out by a sum, since indexing would gather a sharded axis.
+        index = sum(jnp.indices(x.shape, sparse=True))
+        return [y.sum(dtype=jnp.float32) for y in (jnp.abs(x), jnp.where(index == 0, x, 0))]
+
+    return for_every_host(measure, x)
 
 
 def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[str, list]:

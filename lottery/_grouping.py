@@ -1,8 +1,5 @@
 """Between weights and the tiles that selection ranks in their place."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -29,16 +26,14 @@ def _ranked(score: Array, magnitude: bool) -> Array:
     return jnp.abs(score) if magnitude else score
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def live_tiles(masks: Leaves, tilings: tuple[Tiling, ...]) -> Leaves:
     """Under each tiling's first path, the tiles that hold a survivor."""
     return {
-        x.paths[0]: sum(_tile_sums(masks[path], x.tile) for path in x.paths) != jnp.zeros((), int)
+        x.paths[0]: jnp.asarray(sum(_tile_sums(masks[path], x.tile) for path in x.paths)) > 0
         for x in tilings
     }
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
 def tile_scores(
     scores: Leaves, masks: Leaves, tilings: tuple[Tiling, ...], magnitude: bool
 ) -> Leaves:
@@ -53,7 +48,6 @@ def tile_scores(
     return {x.paths[0]: means(x) for x in tilings}
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def without_dead_tiles(masks: Leaves, live: Leaves, tilings: tuple[Tiling, ...]) -> Leaves:
     masks = dict(masks)
     for x in tilings:
@@ -70,7 +64,6 @@ def without_dead_tiles(masks: Leaves, live: Leaves, tilings: tuple[Tiling, ...])
     return masks
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def spare_highest(
     scores: Leaves, masks: Leaves, tilings: tuple[Tiling, ...], magnitude: bool, count: int
 ) -> tuple[Leaves, Leaves]:

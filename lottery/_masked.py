@@ -10,13 +10,13 @@ import optax
 from jax import Array
 
 from cocob_optax._trees import (
-    Path,
     PyTree,
     find_nodes,
     leaves_by_path,
     map_by_path,
     params_with_gradients,
     path_name,
+    sharded_like,
 )
 from lottery._masks import apply_mask, matched_masks, paths_with_none
 from lottery._survivors import SurvivorState, is_element_wise, on_survivors
@@ -98,7 +98,7 @@ def rewind(
         raise ValueError(f"step must be zero or positive, but is {step}.")
     params = jax.tree.map(jnp.array, apply_mask(saved_params, mask))
     opt_state = jax.tree.map(jnp.array, tx.init(params))
-    new = leaves_by_path(mask)
+    new, weights = leaves_by_path(mask), leaves_by_path(params)
     for path in sorted(new.keys() - paths_with_none(_held_mask(opt_state)).keys()):
         raise ValueError(
             f"The mask covers {path_name(path)}, but that leaf's optimizer is not masked, so its "
@@ -108,7 +108,10 @@ def rewind(
     def with_new_mask(state: MaskState) -> MaskState:
         own = jax.tree.unflatten(
             jax.tree.structure(state.mask, is_leaf=lambda node: node is None),
-            [jnp.array(new[path]) if path in new else None for path in paths_with_none(state.mask)],
+            [
+                sharded_like(new[path], weights[path]) if path in new else None
+                for path in paths_with_none(state.mask)
+            ],
         )
         if isinstance(state.inner_state, SurvivorState):
             _check_within(own, state.mask)
@@ -162,15 +165,9 @@ def _copy_for(params: PyTree, mask: PyTree) -> PyTree:
     )
     keep = matched_masks(params, own)
 
-    def copy(path: Path, w: Any) -> Array | None:
-        if path not in keep:
-            return None
-        # Under jit, only an array that depends on the weights inherits their sharding.
-        return (
-            jnp.where(False, w != 0, keep[path]) if isinstance(w, Array) else jnp.array(keep[path])
-        )
-
-    return map_by_path(copy, params)
+    return map_by_path(
+        lambda path, w: sharded_like(keep[path], w) if path in keep else None, params
+    )
 
 
 def _held_mask(opt_state: PyTree) -> PyTree:

@@ -31,11 +31,12 @@ def checked_outcome(
             )
         _check_shapes(trained.rewind_point, like)
     weights = leaves_by_path(trained.params)
-    finite, leaked = jax.device_get(_inspect(weights, matched_masks(trained.params, mask)))
-    for path in weights:
-        if not finite[path]:
+    masks = matched_masks(trained.params, mask)
+    findings = jax.device_get([_inspect(w, masks.get(path, True)) for path, w in weights.items()])
+    for path, (finite, leaked) in zip(weights, findings, strict=True):
+        if not finite:
             raise job.diverged(f"{path_name(path)} holds NaN or infinite weights")
-        if leaked.get(path):
+        if leaked:
             raise ValueError(
                 f"Training in {job} left pruned weights of {path_name(path)} non-zero. "
                 "Wrap the optimizer: lottery.masked(optimizer, job.mask)."
@@ -72,6 +73,5 @@ def _check_shapes(model: tuple[PyTree, PyTree], like: tuple[PyTree, PyTree]) -> 
 
 
 @jax.jit
-def _inspect(weights: dict, masks: dict) -> tuple[dict, dict]:
-    finite = {path: jnp.isfinite(w).all() for path, w in weights.items()}
-    return finite, {path: jnp.any(~keep & (weights[path] != 0)) for path, keep in masks.items()}
+def _inspect(weights: jax.Array, keep: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.isfinite(weights).all(), jnp.any(~keep & (weights != 0))

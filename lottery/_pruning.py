@@ -10,11 +10,13 @@ from jax import Array
 from jax.core import Tracer
 
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
-from lottery._counting import MAX_LAYER_SIZE, digits
-from lottery._grouping import Leaves, live_tiles, spare_highest, tile_scores, without_dead_tiles
+from lottery._counting import MAX_LAYER_SIZE, digit_rows
+from lottery._grouping import Leaves
+from lottery._layers import depth
 from lottery._masks import check_names, covers, matched_masks, paths_with_none
-from lottery._selection import Selection, drop_lowest
-from lottery._structures import NOfM, Structure, tilings
+from lottery._round import Plan, pruning_round
+from lottery._selection import Findings
+from lottery._structures import Structure, tilings
 
 Scope = Literal["global", "layer"]
 
@@ -59,37 +61,20 @@ def prune(
     for path, keep in masks.items():
         if path not in given or jnp.shape(given[path]) != keep.shape:
             raise ValueError(f"scores needs a leaf {path_name(path)} of shape {keep.shape}.")
-    ranked = {path: given[path] for path in masks}
-
-    def select(
-        ranked: Leaves, live: Leaves, magnitude: bool, spared: Leaves | None = None
-    ) -> Leaves:
-        paths = [path for path in masks if path in live]
-        selection = drop_lowest(
-            [ranked[path] for path in paths],
-            [live[path] for path in paths],
-            [digits(fractions[path]) for path in paths],
-            layer_axes=tuple(axes[path] for path in paths),
-            pooled=scope == "global",
-            magnitude=magnitude,
-        )
-        kept = dict(zip(paths, selection.masks, strict=True))
-        if not isinstance(selection.unmet, Tracer):
-            layers = [name for path in paths for name in layer_names(path, live[path], axes[path])]
-            _check_scores(selection, layers, magnitude=magnitude)
-            if strict:
-                _check_count(selection, layers, fraction, scope)
-                _check_spared(spared or {}, kept, fraction, structure)
-        return kept | {path: kept[path] | keep for path, keep in (spared or {}).items()}
-
-    if structure is None:
-        return map_by_path(select(ranked, masks, magnitude).get, mask)
-    tiles = tilings(structure, params, masks, axes)
-    if isinstance(structure, NOfM):
-        ranked, spared = spare_highest(ranked, masks, tiles, magnitude, structure.n)
-        return map_by_path(select(ranked, masks, False, spared).get, mask)
-    live = select(tile_scores(ranked, masks, tiles, magnitude), live_tiles(masks, tiles), magnitude)
-    return map_by_path(without_dead_tiles(masks, live, tiles).get, mask)
+    tiles = tilings(structure, params, masks, axes) if structure else ()
+    plan = Plan.of(axes, structure, tiles, pooled=scope == "global", magnitude=magnitude)
+    rows = [fractions[path] for path, axis in plan.ranked for _ in range(depth(masks[path], axis))]
+    outcome = pruning_round(plan, {path: given[path] for path in masks}, masks, digit_rows(rows))
+    if not isinstance(outcome.findings.unmet, Tracer):
+        findings, past_pattern = jax.device_get(outcome[1:])
+        layers = [
+            name for path, axis in plan.ranked for name in layer_names(path, masks[path], axis)
+        ]
+        _check_scores(findings, layers, magnitude=magnitude and plan.spared is None)
+        if strict:
+            _check_count(findings, layers, fraction, scope)
+            _check_pattern(past_pattern, fraction, structure)
+    return map_by_path(outcome.masks.get, mask)
 
 
 def check_request(
@@ -160,7 +145,7 @@ def _checked_axis(axis: int | None, path: Path, keep: Array) -> int | None:
             f"layer_axis is {axis!r} for {path_name(path)}, which has shape {keep.shape}. "
             "It must be one of that leaf's axes, as a Python integer."
         )
-    size = math.prod(keep.shape) // (1 if axis is None else keep.shape[axis])
+    size = math.prod(keep.shape) // depth(keep, axis)
     if size > MAX_LAYER_SIZE:
         raise ValueError(
             f"{path_name(path)} has {size:,} weights in a layer, and the limit is "
@@ -169,8 +154,8 @@ def _checked_axis(axis: int | None, path: Path, keep: Array) -> int | None:
     return None if axis is None else axis % keep.ndim
 
 
-def _check_scores(selection: Selection, layers: list[str], *, magnitude: bool) -> None:
-    survivors, lowest, highest = jax.device_get(selection[1:4])
+def _check_scores(findings: Findings, layers: list[str], *, magnitude: bool) -> None:
+    survivors, lowest, highest = findings[:3]
     bad = ~np.isfinite(highest) if magnitude else np.isnan(lowest) | np.isnan(highest)
     for index in np.flatnonzero(bad & (survivors > 0)):
         what = "a NaN or infinite weight" if magnitude else "a NaN score"
@@ -180,9 +165,9 @@ def _check_scores(selection: Selection, layers: list[str], *, magnitude: bool) -
         )
 
 
-def _check_count(selection: Selection, layers: list[str], fraction: PyTree, scope: Scope) -> None:
-    for index in np.flatnonzero(selection.unmet):
-        counts = np.asarray(selection.survivors, np.int64)
+def _check_count(findings: Findings, layers: list[str], fraction: PyTree, scope: Scope) -> None:
+    for index in np.flatnonzero(findings.unmet):
+        counts = np.asarray(findings.survivors, np.int64)
         where = f"the {counts.sum()} survivors"
         if scope == "layer":
             where = f"the {counts[index]} survivors of {layers[index]}"
@@ -192,8 +177,8 @@ def _check_count(selection: Selection, layers: list[str], fraction: PyTree, scop
         )
 
 
-def _check_spared(spared: Leaves, kept: Leaves, fraction: PyTree, structure: Any) -> None:
-    for path in (path for path in spared if jnp.any(spared[path] & ~kept[path])):
+def _check_pattern(past_pattern: Leaves, fraction: PyTree, structure: Any) -> None:
+    for path in (path for path, past in past_pattern.items() if past):
         raise ValueError(
             f"A fraction of {fraction} would take {path_name(path)} past {structure}. "
             "Use a smaller fraction, or strict=False to stop at that pattern."

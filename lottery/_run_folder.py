@@ -7,20 +7,32 @@ atomic rename. docs/run-folders.md gives the format.
 import contextlib
 import csv
 import dataclasses
-import glob
 import io
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+from jax.experimental import multihost_utils
+
 from cocob_optax._trees import PyTree
+from lottery._checkpoints import checkpointer, read_arrays, root_cause, write_arrays
 from lottery._files import PARTIAL, write_atomically
 from lottery._fingerprints import differences
-from lottery._results import Criterion, Level, Result
-from lottery._stores import Address, HostWeights, nested, template, weights_from_host
+from lottery._results import Criterion, Level, Result, Weights
+from lottery._stores import (
+    Address,
+    Like,
+    Saved,
+    field_templates,
+    nested,
+    restored,
+    template,
+    to_saved,
+)
 
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
@@ -38,7 +50,7 @@ class RunFolder:
         """Starts or resumes a run with these settings, and holds the folder's lock."""
         import filelock
 
-        _checkpointer(self.path)  # a missing Orbax should stop the run before it trains
+        checkpointer(self.path)  # a missing Orbax should stop the run before it trains
         self.path.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in self.path.iterdir()}
         if _MANIFEST not in names and names - {_LOCK, _MANIFEST + PARTIAL}:
@@ -47,7 +59,9 @@ class RunFolder:
                 "Choose a new or empty folder."
             )
         try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
+            lock = contextlib.nullcontext()
+            if jax.process_index() == 0:
+                lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
         except filelock.Timeout:
             raise BlockingIOError(
                 f"Another process is running a search in {self.path}. "
@@ -63,10 +77,14 @@ class RunFolder:
                     )
                 settings = saved
             manifest = {"format": FORMAT_VERSION, "settings": settings, "plan": plan}
-            _write_text(self.path / _MANIFEST, _to_json(manifest | {"finished": False}, indent=1))
-            self._update_table(self.results())  # a kill may have come between a result and its row
+            with _one_writer() as write:
+                write(self.path / _MANIFEST, _to_json(manifest | {"finished": False}, indent=1))
+                # A kill may have come between a result and its row.
+                if results := self.results():
+                    write(self.path / "results.csv", self._table(results))
             yield
-            _write_text(self.path / _MANIFEST, _to_json(manifest | {"finished": True}, indent=1))
+            with _one_writer() as write:
+                write(self.path / _MANIFEST, _to_json(manifest | {"finished": True}, indent=1))
 
     def manifest(self) -> dict[str, Any]:
         if not (self.path / _MANIFEST).is_file():
@@ -93,54 +111,40 @@ class RunFolder:
         file = self._folder(address) / "result.json"
         return _read_result(file) if file.exists() else None
 
-    def weights(self, address: Address) -> HostWeights:
+    def arrays(self, address: Address, like: Like = (None, None)) -> Saved:
+        """On the host, except those that `like` shards."""
         folder = self._folder(address)
         paths = _read_json(folder / "result.json", "arrays")["arrays"]
-        checkpointer = _checkpointer(folder)
-        try:
-            arrays = checkpointer.restore(folder / "weights")
-        except Exception as error:
-            raise ValueError(
-                f"{folder / 'weights'} is damaged ({_cause(error)}). Restore it from a "
-                f"copy, or delete {folder} and resume the search to train it again."
-            ) from error
-        return {
-            name: {tuple(path): arrays[f"{name}_{i}"] for i, path in enumerate(field)}
-            for name, field in paths.items()
-        }
+        return read_arrays(folder, paths, field_templates(like))
 
-    def save(self, result: Result, weights: HostWeights | None) -> None:
+    def weights(self, address: Address, like: Like) -> Weights:
+        return restored(self.arrays(address, like), like)
+
+    def save(self, result: Result, weights: Weights | None) -> None:
         folder = self._folder(Address(result.trial, result.level, result.branch))
         record = dataclasses.asdict(result)
         with self._saving:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 if weights:
-                    # Numbered, since a leaf's own name may hold characters that Orbax reserves.
-                    record["arrays"] = {name: list(field) for name, field in weights.items()}
-                    arrays = {
-                        f"{name}_{i}": array
-                        for name, field in weights.items()
-                        for i, array in enumerate(field.values())
-                    }
-                    _checkpointer(folder).save(folder / "weights", arrays, force=True)
-                _write_text(folder / "result.json", _to_json(record))
-                self._update_table([result])
+                    record["arrays"] = write_arrays(folder, to_saved(weights))
+                with _one_writer() as write:
+                    write(folder / "result.json", _to_json(record))
+                    write(self.path / "results.csv", self._table([result]))
             except (OSError, ValueError) as error:
                 raise OSError(
-                    f"Could not save {folder}: {_cause(error)}. Earlier trainings are safe. "
+                    f"Could not save {folder}: {root_cause(error)}. Earlier trainings are safe. "
                     "If the disk is full, free some space, then repeat the search to resume it."
                 ) from error
 
     def _folder(self, address: Address) -> Path:
         return self.path / f"trial_{address.trial}" / f"level_{address.level}" / address.branch
 
-    def _update_table(self, results: list[Result]) -> None:
+    def _table(self, results: list[Result]) -> str:
+        """The text of results.csv, with these rows added."""
         for r in results:
             row = {"trial": r.trial, "branch": r.branch, "level": r.level, "remaining": r.remaining}
             self._rows[Address(r.trial, r.level, r.branch)] = row | r.metrics
-        if not self._rows:
-            return
         rows = [self._rows[address] for address in sorted(self._rows, key=lambda a: _order(*a))]
         text = io.StringIO()
         table = csv.DictWriter(
@@ -148,7 +152,7 @@ class RunFolder:
         )
         table.writeheader()
         table.writerows(rows)
-        _write_text(self.path / "results.csv", text.getvalue())
+        return text.getvalue()
 
 
 def load_results(folder: str | os.PathLike) -> list[Result]:
@@ -184,29 +188,33 @@ def load_level(
         raise ValueError(
             f"Trial {trial} in {run.path} has no level {level}. Its finished levels are {finished}."
         )
-    host = run.weights(Address(trial, level, "ticket"))
-    params_like = nested(host["params"]) if like is None else like
-    state_like = nested(host["state"]) if state_like is None else state_like
-    weights = weights_from_host(host, *template((params_like, state_like)))
+    saved = run.arrays(Address(trial, level, "ticket"), template((like, state_like)))
+    params_like = nested(saved["params"]) if like is None else like
+    state_like = nested(saved["state"]) if state_like is None else state_like
+    weights = restored(saved, template((params_like, state_like)))
     return Level(trial, level, branches, lambda: weights, criterion)
 
 
-def _checkpointer(folder: Path) -> Any:
-    import orbax.checkpoint as ocp
+@contextlib.contextmanager
+def _one_writer() -> Iterator[Callable[[Path, str], None]]:
+    """Of several processes the first writes, and no other reads the folder meanwhile."""
 
-    # Orbax globs for its OCDBT files, so a "[" in the path would leave a checkpoint unreadable.
-    plain = glob.escape(str(folder)) == str(folder)
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=plain))
+    def write(file: Path, text: str) -> None:
+        if jax.process_index() == 0:
+            write_atomically(file, text.encode())
+
+    _wait_for_all_processes()
+    yield write
+    _wait_for_all_processes()
+
+
+def _wait_for_all_processes() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("lottery")
 
 
 def _order(trial: int, level: int, branch: str) -> tuple:
     return trial, level, branch != "ticket", branch
-
-
-def _cause(error: Exception) -> str:
-    """The root of a chain such as "Error writing a: Failed to write b: No space left [details]"."""
-    line = str(error).partition("\n")[0]
-    return getattr(error, "strerror", None) or line.partition(" [")[0].rpartition(": ")[2] or line
 
 
 def _to_json(content: Any, indent: int | None = None) -> str:
@@ -233,7 +241,3 @@ def _read_json(file: Path, *required: str) -> dict[str, Any]:
         if isinstance(content, dict) and content.keys() >= set(required):
             return content
     raise ValueError(f"{file} is damaged, or was not written by a search. Restore it from a copy.")
-
-
-def _write_text(file: Path, text: str) -> None:
-    write_atomically(file, text.encode())

@@ -6,16 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cocob_optax._trees import PyTree
+from cocob_optax._sharding import with_automatic_axes
+from cocob_optax._trees import PyTree, sharded_like
 
 
 def random_scores(key: Array, params: PyTree) -> PyTree:
-    """Independent uniform scores."""
+    """Independent uniform scores, sharded like the parameters, and the same on any mesh."""
     leaves, structure = jax.tree.flatten(params)
-    keys = jax.random.split(key, len(leaves))
-    return structure.unflatten(
-        [jax.random.uniform(key, jnp.shape(w)) for key, w in zip(keys, leaves, strict=True)]
-    )
+    return structure.unflatten(map(_uniform_like, jax.random.split(key, len(leaves)), leaves))
+
+
+@jax.jit
+def _uniform_like(key: Array, leaf: Array) -> Array:
+    def draw(key: Array, leaf: Array) -> Array:
+        return sharded_like(jax.random.uniform(key, leaf.shape), leaf)
+
+    return with_automatic_axes(draw, key, leaf, out_like=leaf)
 
 
 def snip_scores(loss: Callable[[PyTree], Array], params: PyTree) -> PyTree:

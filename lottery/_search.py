@@ -7,7 +7,7 @@ search takes the same path as one that was left alone.
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,8 +22,8 @@ from lottery._next_mask import Round
 from lottery._outcomes import checked_outcome, to_result
 from lottery._results import Criterion, Level, Result, Weights
 from lottery._settings import Extent, Procedure
-from lottery._side_by_side import Task, run_tasks
-from lottery._stores import Address, Store, to_host, weights_from_host
+from lottery._side_by_side import Check, Lanes, Task, run_tasks
+from lottery._stores import Address, Like, Store
 from lottery._summary import summary
 
 
@@ -53,7 +53,7 @@ def key_for(seed: int, trial: int, draw: Draw, level: int = 0) -> Array:
 @dataclass(frozen=True)
 class Search:
     init: Callable[[Array], tuple[PyTree, PyTree]]
-    like: tuple[PyTree, PyTree]  # templates of the parameters and the state
+    like: Like
     dense_mask: PyTree
     shuffled: Callable[[Array, PyTree], PyTree]
     train: Callable[[Job], Trained]
@@ -63,19 +63,24 @@ class Search:
     criterion: Criterion
     store: Store
     on_progress: Callable[[Progress], None]
-    side_by_side: bool
+    lanes: Lanes
 
-    def levels(self) -> Iterator[Level]:
-        for trial in range(self.extent.trials):
-            dense = None
-            for number in itertools.count():
-                level = self._level(trial, number)
-                if level is None:
-                    break
-                yield level
-                dense = dense or level
-                if self._is_last(level, dense):
-                    break
+    def run(self, keep: Callable[[Level], None]) -> None:
+        """Hands each finished level to `keep`. Trials on different devices run at once."""
+        tasks = [functools.partial(self._trial, trial, keep) for trial in range(self.extent.trials)]
+        count = min(len(tasks), len(set(self.lanes)))
+        run_tasks(tasks, [self.lanes[i::count] for i in range(count)], lambda: None)
+
+    def _trial(self, trial: int, keep: Callable[[Level], None], lanes: Lanes, check: Check) -> None:
+        dense = None
+        for number in itertools.count():
+            level = self._level(trial, number, lanes, check)
+            if level is None:
+                return
+            keep(level)
+            dense = dense or level
+            if self._is_last(level, dense):
+                return
 
     def _is_last(self, level: Level, dense: Level) -> bool:
         extent = self.extent
@@ -87,7 +92,7 @@ class Search:
         )
         return sparse_enough or level.level == extent.rounds
 
-    def _level(self, trial: int, level: int) -> Level | None:
+    def _level(self, trial: int, level: int, lanes: Lanes, check: Check) -> Level | None:
         """Trains whichever branches the store lacks. None if the round would remove nothing."""
         continued = ["continued"] * (self.procedure.method == "continue" and level > 0)
         branches = ["ticket", *continued, *self.extent.controls_at(level)]
@@ -97,12 +102,12 @@ class Search:
             if mask is None:
                 return None
             tasks: list[Task] = [functools.partial(self._train_branch, a, mask) for a in missing]
-            if self.side_by_side and trial == level == 0:
-                tasks.append(lambda check: self._compile_pruning())
-            run_tasks(tasks, side_by_side=self.side_by_side)
+            if trial == level == 0 and lanes[0] in lanes[1:]:
+                tasks.append(lambda lanes, check: self._compile_pruning())
+            run_tasks(tasks, [[lane] for lane in lanes], check)
         results = {a.branch: result for a in addresses if (result := self.store.result(a))}
         # Not a bound method, which would keep the training data alive as long as the level.
-        weights = functools.partial(_load, self.store, addresses[0], self.like)
+        weights = functools.partial(self.store.weights, addresses[0], self.like)
         return Level(trial, level, results, weights, self.criterion)
 
     def _compile_pruning(self) -> None:
@@ -113,7 +118,7 @@ class Search:
             self.next_mask(Round(1, dense.mask, params, dense, self._key(0, Draw.SCORES)))
 
     def _weights(self, trial: int, level: int, branch: str = "ticket") -> Weights:
-        return _load(self.store, Address(trial, level, branch if level else "ticket"), self.like)
+        return self.store.weights(Address(trial, level, branch if level else "ticket"), self.like)
 
     def _key(self, trial: int, draw: Draw, level: int = 0) -> Array:
         return key_for(self.procedure.seed, trial, draw, level)
@@ -147,7 +152,7 @@ class Search:
         dense = self._weights(trial, 0)
         return dense.params, dense.state, self.procedure.rewind_step
 
-    def _train_branch(self, address: Address, mask: PyTree, check: Callable[[], None]) -> None:
+    def _train_branch(self, address: Address, mask: PyTree, lanes: Lanes, check: Check) -> None:
         trial, level, branch = address
         if branch == "random_mask":
             mask = self.shuffled(self._key(trial, Draw.RANDOM_MASK, level), mask)
@@ -172,9 +177,5 @@ class Search:
             params, state = trained.rewind_point
         result = to_result(address, mask, trained)
         weights = Weights(mask, params, state, trained.params, trained.state)
-        self.store.save(result, to_host(weights) if branch in ("ticket", "continued") else None)
+        self.store.save(result, weights if branch in ("ticket", "continued") else None)
         self.on_progress(Progress(*address, int(result.curves.get("step", [0])[-1]), result))
-
-
-def _load(store: Store, address: Address, like: tuple[PyTree, PyTree]) -> Weights:
-    return weights_from_host(store.weights(address), *like)

@@ -1,90 +1,69 @@
-"""Exact selection of the lowest scores, with no sort and no copy of the weights.
+"""Exact selection of the lowest scores, with no sort and no copy of a large leaf.
 
 Survivors are ordered by (score, layer, index). A root search finds the score at which enough of
 them lie below, and a second one the index at which to cut that score's ties. Each guess costs
 one streaming count, and the same code serves jit, vmap and every device.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from lottery._counting import Total, count_true
+from lottery._layers import Layers
 from lottery._roots import Bracket, find_root
 
 
-class Selection(NamedTuple):
-    """The new masks, and for each layer what the caller needs to tell whether they are sound."""
+class Findings(NamedTuple):
+    """For each layer, what the caller needs to tell whether the new masks are sound."""
 
-    masks: list[Array]
     survivors: Array  # before pruning
     lowest: Array  # the range of the survivors' scores, which shows any NaN
     highest: Array
     unmet: Array  # whether the count is more than can go (one flag if pooled)
 
 
-@functools.partial(jax.jit, static_argnames=("layer_axes", "pooled", "magnitude"))
 def drop_lowest(
     scores: list[Array],
     masks: list[Array],
-    fractions: list[Array],
-    *,
+    fractions: Array,
     layer_axes: tuple[int | None, ...],
+    *,
     pooled: bool,
     magnitude: bool,
-) -> Selection:
+) -> tuple[list[Array], Findings]:
     """Removes `round(fraction * survivors)` weights, but never a layer's highest survivor.
 
     Args:
         scores: One array a leaf.
         masks: One array a leaf.
-        fractions: One a leaf, as `digits`.
+        fractions: A row of `digits` for each layer.
         layer_axes: For each leaf, the axis along which it stacks layers, if any.
         pooled: Rank all layers together, at the first fraction.
         magnitude: Rank by absolute value. Taking it inside each pass saves a copy.
     """
-    dtype = _common_dtype(scores)
-    depths = [
-        1 if axis is None else s.shape[axis] for s, axis in zip(scores, layer_axes, strict=True)
-    ]
-    starts = np.cumsum([0, *depths])
+    layers, dtype = Layers(scores, masks, layer_axes), _common_dtype(scores)
 
-    def each_leaf(function: Callable[..., Any], *per_layer: Array, out_axis: bool = False) -> list:
-        """Calls `function(score, mask, *its entries of per_layer)` on every layer."""
-
+    def as_ranked(function: Callable[..., Any]) -> Callable[..., Any]:
         def on_layer(score: Array, mask: Array, *args: Array) -> Any:
             # Tied to the guess, or XLA would rank the scores once, outside the loop, in a copy.
             score, args = lax.optimization_barrier((score, args))
             return function((jnp.abs(score) if magnitude else score).astype(dtype), mask, *args)
 
-        results = []
-        for score, mask, axis, start, depth in zip(
-            scores, masks, layer_axes, starts, depths, strict=False
-        ):
-            if axis is None:
-                results.append(on_layer(score, mask, *(x[start] for x in per_layer)))
-            else:
-                stacked = jax.vmap(on_layer, (axis, axis, *[0] * len(per_layer)), axis * out_axis)
-                results.append(stacked(score, mask, *(x[start : start + depth] for x in per_layer)))
-        return results
+        return on_layer
 
     def each_layer(function: Callable[..., Any], *per_layer: Array) -> Any:
-        return jax.tree.map(lambda *parts: jnp.hstack(parts), *each_leaf(function, *per_layer))
+        return layers.measure(as_ranked(function), *per_layer)
 
     def pool(counts: Array) -> Total:
         return Total.of(counts).sum() if pooled else Total.of(counts)
 
     survivors, lowest, highest, score_sum, sizes = each_layer(_describe)
     removable = jnp.maximum(survivors, 1) - 1
-    fraction = (
-        fractions[0] if pooled else jnp.repeat(jnp.stack(fractions), np.array(depths), axis=0)
-    )
-    wanted = pool(survivors).times(fraction)
+    wanted = pool(survivors).times(fractions[0] if pooled else fractions)
 
     def count_up_to(threshold: Array) -> Array:
         thresholds = jnp.broadcast_to(threshold, survivors.shape)
@@ -127,14 +106,11 @@ def drop_lowest(
         to_real=lambda index: index.astype(jnp.float32),
         from_real=lambda x: x.astype(jnp.uint32),
     )
-    new_masks = each_leaf(
-        lambda s, mask, *cut: mask & ~_dropped(s, mask, *cut),
-        threshold,
-        by_index.low,
-        out_axis=True,
+    new_masks = layers.new_masks(
+        as_ranked(lambda s, mask, *cut: mask & ~_dropped(s, mask, *cut)), threshold, by_index.low
     )
     unmet = wanted.minus(pool(removable)).to_float() > 0
-    return Selection(new_masks, survivors, _score(lowest, dtype), _score(highest, dtype), unmet)
+    return new_masks, Findings(survivors, _score(lowest, dtype), _score(highest, dtype), unmet)
 
 
 def _common_dtype(scores: list[Array]) -> np.dtype:

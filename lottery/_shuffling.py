@@ -1,41 +1,42 @@
 """The random-mask control: the same count in each layer, and the same structure."""
 
+import functools
+
 import jax
 import numpy as np
 from jax import Array
 
-from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path
-from lottery._grouping import live_tiles, split_into_tiles, without_dead_tiles
-from lottery._structures import NOfM, Structure, Tiling
-from lottery._training import seed_from
+from cocob_optax._sharding import with_automatic_axes
+from cocob_optax._trees import PyTree, leaves_by_path, map_by_path, sharded_like
+from lottery._counting import digit_rows
+from lottery._grouping import split_into_tiles
+from lottery._layers import depth
+from lottery._round import Plan, pruning_round
+from lottery._scores import random_scores
 
 
-def shuffled_mask(
-    key: Array,
-    mask: PyTree,
-    layer_axes: dict[Path, int | None],
-    structure: Structure | None = None,
-    tiles: tuple[Tiling, ...] | None = None,
-) -> PyTree:
-    rng, masks = np.random.default_rng(seed_from(key)), leaves_by_path(mask)
+def shuffled_mask(plan: Plan, key: Array, mask: PyTree) -> PyTree:
+    """Prunes the dense layers at random, which needs no layer in one place as a shuffle would."""
+    masks = {path: keep for path, keep in leaves_by_path(mask).items() if keep.size}
+    if plan.spared is not None:
+        new = {
+            path: _shuffled_runs(jax.random.fold_in(key, i), masks[path], tile)
+            for i, ((path,), tile, _) in enumerate(plan.tiles)
+        }
+        return map_by_path(new.get, mask)
+    prune = functools.partial(pruning_round, plan, random_scores(key, masks))
+    full = {path: keep | True for path, keep in masks.items()}
+    # A round that removes nothing counts each layer's weights, or its tiles.
+    nothing = digit_rows([0.0] * sum(depth(masks[path], axis) for path, axis in plan.ranked))
+    kept, total = (np.asarray(prune(x, nothing).findings.survivors) for x in (masks, full))
+    return map_by_path(prune(full, digit_rows((1 - kept / total).tolist())).masks.get, mask)
 
-    def shuffle(path: Path, keep: Array) -> np.ndarray:
-        shuffled, axis = np.array(keep), layer_axes.get(path)
-        for layer in [shuffled] if axis is None else np.moveaxis(shuffled, axis, 0):
-            layer[...] = rng.permutation(layer.ravel()).reshape(layer.shape)
-        return shuffled
 
-    if not tiles:
-        new = {path: shuffle(path, keep) for path, keep in masks.items()}
-    elif isinstance(structure, NOfM):
-        new = dict(masks)
-        for (path,), tile, _ in tiles:
-            runs, axis = split_into_tiles(masks[path], tile), 2 * tile.index(structure.m) + 1
-            new[path] = rng.permuted(np.array(runs), axis=axis).reshape(masks[path].shape)
-    else:
-        live = {path: shuffle(path, keep) for path, keep in live_tiles(masks, tiles).items()}
-        new = without_dead_tiles({path: keep | True for path, keep in masks.items()}, live, tiles)
-    return map_by_path(
-        lambda path, keep: jax.device_put(new[path], keep.sharding if keep.committed else None),
-        mask,
-    )
+@functools.partial(jax.jit, static_argnums=2)
+def _shuffled_runs(key: Array, keep: Array, tile: tuple[int, ...]) -> Array:
+    def shuffle(key: Array, keep: Array) -> Array:
+        runs, axis = split_into_tiles(keep, tile), 2 * tile.index(max(tile)) + 1
+        shuffled = jax.random.permutation(key, runs, axis, independent=True)
+        return sharded_like(shuffled.reshape(keep.shape), keep)
+
+    return with_automatic_axes(shuffle, key, keep, out_like=keep)

@@ -1,5 +1,7 @@
 """Where a search keeps finished trainings, and the form in which it keeps their arrays."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -9,8 +11,9 @@ import numpy as np
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 from lottery._results import Result, Weights
 
-# The fields of `Weights`, each as host arrays by path.
-HostWeights = dict[str, dict[Path, np.ndarray]]
+# The fields of `Weights`, each as arrays by path. Keys are stored as their raw data.
+Saved = dict[str, dict[Path, Any]]
+Like = tuple[PyTree, PyTree]  # templates of the parameters and the state
 
 
 class Address(NamedTuple):
@@ -21,8 +24,8 @@ class Address(NamedTuple):
 
 class Store(Protocol):
     def result(self, address: Address) -> Result | None: ...
-    def weights(self, address: Address) -> HostWeights: ...
-    def save(self, result: Result, weights: HostWeights | None) -> None: ...
+    def weights(self, address: Address, like: Like) -> Weights: ...
+    def save(self, result: Result, weights: Weights | None) -> None: ...
 
 
 class MemoryStore:
@@ -34,26 +37,46 @@ class MemoryStore:
     def result(self, address: Address) -> Result | None:
         return self._saved.get(address, (None, None))[0]
 
-    def weights(self, address: Address) -> HostWeights:
-        return self._saved[address][1]
+    def weights(self, address: Address, like: Like) -> Weights:
+        fetchers = self._saved[address][1]
+        return restored(jax.tree.map(lambda fetch: fetch(), fetchers), like)
 
-    def save(self, result: Result, weights: HostWeights | None) -> None:
-        self._saved[Address(result.trial, result.level, result.branch)] = result, weights
-
-
-def on_host(x: Any) -> np.ndarray:
-    return np.array(jax.random.key_data(x) if _is_key(x) else x)
+    def save(self, result: Result, weights: Weights | None) -> None:
+        fetchers = weights and jax.tree.map(_parked, to_saved(weights))
+        self._saved[Address(result.trial, result.level, result.branch)] = result, fetchers
 
 
-def to_host(weights: Weights) -> HostWeights:
+def _parked(x: Any) -> Callable[[], Any]:
+    """Keeps an array on the host: of a sharded one, this process's shards, each once."""
+    if isinstance(x, np.ndarray):
+        return lambda: x
+    distinct = {str(shard.index): shard.data for shard in x.addressable_shards}
+    shards = {index: np.array(data) for index, data in distinct.items()}
+    return functools.partial(
+        jax.make_array_from_callback, x.shape, x.sharding, lambda index: shards[str(index)]
+    )
+
+
+def is_spread(leaf: Any) -> bool:
+    return getattr(leaf, "sharding", None) is not None and leaf.sharding.num_devices > 1
+
+
+def raw(x: Any) -> Any:
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def to_saved(weights: Weights) -> Saved:
+    """Sharded arrays stay where they are."""
     return {
-        name: {path: on_host(x) for path, x in leaves_by_path(tree).items()}
+        name: {
+            p: raw(x) if is_spread(x) else np.array(raw(x)) for p, x in leaves_by_path(tree).items()
+        }
         for name, tree in weights._asdict().items()
     }
 
 
 def template(tree: PyTree) -> PyTree:
-    """All that `from_host` needs to know of a tree, without holding its memory."""
+    """All that `placed_like` needs to know of a tree, without holding its memory."""
 
     def describe(x: Any) -> jax.ShapeDtypeStruct:
         # Placing an array that was free to move would make jit compile again.
@@ -65,7 +88,7 @@ def template(tree: PyTree) -> PyTree:
     return jax.tree.map(describe, tree)
 
 
-def from_host(arrays: dict[Path, np.ndarray], like: PyTree) -> PyTree:
+def placed_like(arrays: dict[Path, Any], like: PyTree) -> PyTree:
     """The arrays on the device, in the containers and with the shardings of a `template`."""
 
     def place(path: Path, leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -88,14 +111,18 @@ def from_host(arrays: dict[Path, np.ndarray], like: PyTree) -> PyTree:
     return map_by_path(place, like)
 
 
-def mask_template(params_like: PyTree, masks: dict[Path, np.ndarray]) -> PyTree:
+def mask_template(params_like: PyTree, masks: dict[Path, Any]) -> PyTree:
     return map_by_path(lambda path, leaf: leaf if path in masks else None, params_like)
 
 
-def weights_from_host(host: HostWeights, params_like: PyTree, state_like: PyTree) -> Weights:
-    mask_like = mask_template(params_like, host["mask"])
-    likes = Weights(mask_like, params_like, state_like, params_like, state_like)
-    return Weights(*(from_host(host[name], like) for name, like in likes._asdict().items()))
+def field_templates(like: Like) -> dict[str, PyTree]:
+    params, state = like
+    return Weights(params, params, state, params, state)._asdict()
+
+
+def restored(saved: Saved, like: Like) -> Weights:
+    likes = field_templates(like) | {"mask": mask_template(like[0], saved["mask"])}
+    return Weights(*(placed_like(saved[name], like) for name, like in likes.items()))
 
 
 def nested(arrays: dict[Path, Any]) -> PyTree:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cocob_optax._sharding import for_every_host
 from cocob_optax._trees import PyTree, leaves_by_path
 from lottery._counting import count_true
 from lottery._pruning import layer_axes, layer_names
@@ -62,7 +63,7 @@ def summary(mask: PyTree, *, layer_axis: PyTree = None) -> Summary:
     if not masks or any(jnp.result_type(keep) != jnp.bool_ for keep in masks.values()):
         raise ValueError("summary takes a mask of boolean arrays, as from full_mask or prune.")
     axes = (None,) * len(masks) if layer_axis is None else layer_axes(layer_axis, mask, masks)
-    counts = jax.device_get(_count_rows(list(masks.values()), axes))
+    counts = jax.device_get(list(map(_count_rows, masks.values(), axes)))
     leaves = {}
     for (path, keep), axis, rows in zip(masks.items(), axes, counts, strict=True):
         names = layer_names(path, keep, axis)
@@ -72,9 +73,6 @@ def summary(mask: PyTree, *, layer_axis: PyTree = None) -> Summary:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _count_rows(masks: list[jax.Array], axes: tuple[int | None, ...]) -> list[jax.Array]:
+def _count_rows(keep: jax.Array, axis: int | None) -> jax.Array:
     # By row even with no axis, as stacked layers may hold more weights than 32 bits can count.
-    return [
-        jax.vmap(count_true, axis or 0)(jnp.atleast_1d(keep))
-        for keep, axis in zip(masks, axes, strict=True)
-    ]
+    return for_every_host(jax.vmap(count_true, axis or 0), jnp.atleast_1d(keep))

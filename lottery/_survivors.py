@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.core import Tracer
 
 import cocob_optax
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
@@ -102,7 +103,7 @@ _ORDERED: dict[str, Any] = {
 
 
 def _survivors(path: Path, keep: Any) -> np.ndarray:
-    if isinstance(keep, jax.core.Tracer) or keep.size >= 2**31:
+    if isinstance(keep, Tracer) or keep.size >= 2**31:
         raise ValueError(
             f"compact=True needs the mask of {path_name(path)} outside jit and vmap, as it decides "
             "the state's shapes, and with fewer than 2**31 weights."

@@ -19,7 +19,7 @@ import numpy as np
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 from lottery._files import write_atomically
 from lottery._masks import matched_masks
-from lottery._stores import from_host, mask_template, nested, on_host, template
+from lottery._stores import mask_template, nested, placed_like, raw, template
 
 FORMAT, VERSION = "lottery-ticket", "1"
 
@@ -36,7 +36,7 @@ def save_ticket(
     leaves, tensors = [], {}
     for tree, arrays in {"params": params, "state": state}.items():
         for at, leaf in leaves_by_path(_arrays_only(arrays)).items():
-            array, pruned = on_host(leaf), tree == "params" and at in masks
+            array, pruned = np.asarray(raw(leaf)), tree == "params" and at in masks
             if not _is_numeric(array.dtype):
                 raise ValueError(f"{path_name(at)} has dtype {array.dtype}, which is not numeric.")
             entry = {"tree": tree, "path": at, "dtype": array.dtype.name, "shape": array.shape}
@@ -90,7 +90,7 @@ def _arrays_only(tree: PyTree) -> PyTree:
 def _placed(file: Any, arrays: Arrays, like: PyTree) -> PyTree:
     try:
         with np.errstate(over="ignore", invalid="ignore"):  # rounded copies are dropped below
-            placed = leaves_by_path(from_host(arrays, template(_arrays_only(like))))
+            placed = leaves_by_path(placed_like(arrays, template(_arrays_only(like))))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file} is not for this model. {error}") from None
 

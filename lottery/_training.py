@@ -21,7 +21,7 @@ from lottery._loss import Loss
 from lottery._masked import get_mask, masked, rewind
 from lottery._masks import apply_mask
 from lottery._settings import check_count
-from lottery._side_by_side import on_cpu
+from lottery._side_by_side import devices_of, on_cpu
 from lottery._survivors import SurvivorState, on_survivors
 
 # Evaluation keeps no activations for a backward pass, so it has room for larger batches.
@@ -128,13 +128,22 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
             0, length, lambda i, c: indexed_step(c, data, indices[i], key), carry
         )
 
+    @functools.cache
+    def beside(devices: frozenset) -> tuple[PyTree, Batches]:
+        """The arrays that every job reads, moved once to a device that trains."""
+        trees = train_data.tree if isinstance(train_data, Arrays) else None, validation
+        if len(devices) > 1 or not training.in_memory or devices == devices_of(trees):
+            return trees
+        # On the default device, but not tied to it: jit would tie the weights too.
+        return jax.tree.map(lambda x: x if x.committed else jnp.array(x), trees)
+
     loops_are_slow: list[bool] = []  # found out once, from the first job
 
-    def advance(carry: _Carry, source: Iterator, length: int, key: Array) -> _Carry:
+    def advance(carry: _Carry, data: PyTree, source: Iterator, length: int, key: Array) -> _Carry:
         batches = itertools.islice(source, length)
         if isinstance(train_data, Stream):
             return functools.reduce(lambda c, batch: one_step(c, batch, key), batches, carry)
-        data, rows = train_data.tree, np.stack(list(batches))
+        rows = np.stack(list(batches))
         if not loops_are_slow:
             # XLA's CPU backend runs a convolution's gradient 30 times slower inside a loop.
             program = str(indexed_step.trace(carry, data, rows[0], key).jaxpr)
@@ -177,19 +186,21 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
         params, opt_state = rewind(job.params, job.mask, tx, step=job.start_step)
         carry = _Carry(params, job.state, opt_state, jnp.int32(job.start_step))
 
+        data, own_validation = beside(devices_of(params))
+
         first_check = (job.start_step // eval_every + 1) * eval_every
         check_steps = {*range(first_check, steps, eval_every), steps}
         stops = sorted({job.start_step, job.keep_step or steps, *check_steps})
         checks: list[dict[str, float]] = []
         model = best_model = best = rewind_point = None
         for step, check in itertools.pairwise(stops):
-            carry = advance(carry, source, check - step, key)
+            carry = advance(carry, data, source, check - step, key)
             model = snapshot(carry)
             if check == job.keep_step:
                 rewind_point = model
             if check not in check_steps:
                 continue
-            checks.append({"step": check, **evaluate(model, "validation", validation)})
+            checks.append({"step": check, **evaluate(model, "validation", own_validation)})
             validation_loss = checks[-1]["validation_loss"]
             if not math.isfinite(validation_loss):
                 raise job.diverged(f"the validation loss is {validation_loss} at step {check}")

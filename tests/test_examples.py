@@ -57,6 +57,10 @@ def test_from_optax_contrib():
     assert tiny[0] < tiny[1] / 100
 
 
+def test_many_devices():
+    assert example("many_devices")["main"](steps=200) > 0.85
+
+
 def test_readme_quick_start():
     ticket = page("README.md")["ticket"]
     assert ticket.remaining < 0.7

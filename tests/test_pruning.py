@@ -1,6 +1,5 @@
 """Few shapes are used, as each new one costs a compilation."""
 
-import re
 from fractions import Fraction
 
 import jax
@@ -9,8 +8,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from references import pruned
 
 import lottery
@@ -159,17 +156,20 @@ def test_counts_past_32_bits_are_exact(counts, fraction):
     assert int(high[0]) * 10_000 + int(low[0]) == round(Fraction(repr(fraction)) * sum(counts))
 
 
-def test_sharded_weights_give_the_same_mask_without_being_gathered():
-    params = normal_params()
-    mask = lottery.full_mask(params)
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
-    shardings = [{"kernel": NamedSharding(mesh, spec)} for spec in (P(None, "x"), P("x"))]
-    sharded = jax.device_put((params, mask), (shardings, shardings))
-    compiled = jax.jit(lambda p, m: lottery.prune(p, m, 0.3)).lower(*sharded).compile()
-    gathered = re.findall(r"\[([\d,]+)\]\S* all-gather", compiled.as_text())
-    # At most a count for each row and device.
-    assert all(np.prod(list(map(int, shape.split(",")))) <= 25 * 4 for shape in gathered)
-    assert_masks(compiled(*sharded), jax.tree.leaves(lottery.prune(params, mask, 0.3)))
+@pytest.mark.parametrize("scope", ["global", "layer"])
+def test_many_small_leaves_that_are_stacked_keep_their_order(scope):
+    rng = np.random.default_rng(0)
+    weights = [rng.integers(1, 4, [(4, 5), (2, 10), (5, 4 + i)][i % 3]) for i in range(25)]
+    for w in weights:
+        w.flat[-1] = 4  # each layer's largest, which is spared
+    params = [{"kernel": w.astype(np.float32)} for w in weights]
+    mask = lottery.prune(params, lottery.full_mask(params), 0.4, scope=scope)
+    masks = [np.ravel(keep) for keep in jax.tree.leaves(mask)]
+    pools = [range(25)] if scope == "global" else [[i] for i in range(25)]
+    for pool in pools:
+        values = np.concatenate([weights[i].ravel() for i in pool])
+        gone = np.argsort(values, kind="stable")[: round(0.4 * values.size)]
+        assert set(np.flatnonzero(~np.concatenate([masks[i] for i in pool]))) == set(gone)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import csv
 import gc
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -34,13 +33,7 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def start():
-    """Starts the toy search in a process of its own, with this one's compilation cache."""
-    environment = os.environ | {
-        "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-
+def start(environment):
     def start(folder):
         command = [sys.executable, toy.__file__, str(folder), str(ROUNDS)]
         return subprocess.Popen(

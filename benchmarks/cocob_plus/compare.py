@@ -32,7 +32,7 @@ ABLATIONS = {
     "first step / 100": Design(first_step=1e-6),
     "first step x 100": Design(first_step=1e-2),
 }
-_ABLATED_TASKS = "mlp", "autoencoder", "transformer", "badly_scaled", "fine_tuning"
+_ABLATED_TASKS = "mlp", "autoencoder", "transformer", "badly_scaled", "noiseless", "fine_tuning"
 _FIRST_RATES = {"fine_tuning": 8e-5}  # where Adam's search starts, if not at 0.008
 
 

@@ -39,7 +39,7 @@ def export(
     if out.exists():
         raise FileExistsError(f"{out} exists. Delete it, or give --out another name.")
     # From the host's arrays, which JAX has not rounded to 32 bits.
-    host = run.weights(Address(found.trial, found.level, "ticket"))
+    host = run.arrays(Address(found.trial, found.level, "ticket"))
     prefix = "trained_" * (weights == "trained")
     params = nested(host[f"{prefix}params"])
     mask = map_by_path(lambda path, _: host["mask"].get(path), params)

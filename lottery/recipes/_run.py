@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import rich.progress
 import tyro
 
@@ -128,6 +129,7 @@ def run(
             control_levels=control_levels,
             trials=trials,
             seed=seed,
+            devices=jax.local_devices(),
             out=out,
             tags={
                 "recipe": recipe,
