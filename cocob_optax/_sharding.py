@@ -13,7 +13,7 @@ def with_automatic_axes(function: Callable[..., Any], *args: PyTree, out_like: P
 
     `out_like` is a prefix of the result: an array whose sharding to take, or None to replicate.
     """
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves((args, out_like)))
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return function(*args)
     specs = jax.tree.map(
@@ -29,7 +29,7 @@ def for_every_host(function: Callable[..., Any], *args: PyTree) -> Any:
     """`function(*args)`, replicated: a process can read only what lies on its own devices."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
     result = with_automatic_axes(function, *args, out_like=None)
-    mesh = next((mesh for mesh in meshes if mesh.are_all_axes_auto and not mesh.empty), None)
+    mesh = next((mesh for mesh in meshes if mesh.auto_axes), None)
     if mesh is None:
         return result
     return jax.lax.with_sharding_constraint(result, jax.NamedSharding(mesh, jax.P()))

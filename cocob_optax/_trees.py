@@ -53,6 +53,11 @@ def sharded_like(x: jax.Array, leaf: Any) -> jax.Array:
     """A copy of `x`. Under jit, only an array that depends on a leaf inherits its sharding."""
     if not isinstance(leaf, jax.Array):
         return jnp.array(x)
+    return _tied(x, leaf)
+
+
+@jax.jit
+def _tied(x: jax.Array, leaf: jax.Array) -> jax.Array:
     return jnp.where(False, leaf.astype(x.dtype), x)
 
 

@@ -2,10 +2,11 @@
 
 from lottery._find_tickets import find_tickets
 from lottery._jobs import DivergedError, Job, Trained
-from lottery._masked import MaskState, get_mask, masked, rewind
+from lottery._masked import MaskState, get_mask, masked
 from lottery._masks import apply_mask, full_mask
 from lottery._pruning import prune
 from lottery._results import Level, Result, winning_ticket
+from lottery._rewind import rewind
 from lottery._run_folder import load_level, load_results
 from lottery._scores import random_scores, snip_scores, synflow_scores
 from lottery._search import Progress

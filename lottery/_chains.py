@@ -84,7 +84,7 @@ def _chain_links(chain: Chain, params: PyTree, masks: dict[Path, Array]) -> Iter
 def _check_shapes(link: Link, params: PyTree, masks: dict[Path, Array]) -> None:
     maker = masks[link.makers[0]].shape
     for path, leaf in leaves_by_path(params).items():
-        shape = jnp.shape(leaf) if hasattr(leaf, "shape") else ()
+        shape: tuple[int, ...] = tuple(getattr(leaf, "shape", ()))
         if path in link.makers:
             fits = shape == maker
         elif path in link.readers:
@@ -93,7 +93,7 @@ def _check_shapes(link: Link, params: PyTree, masks: dict[Path, Array]) -> None:
             fits = flattened or inputs == link.width
         else:
             shared = np.prod(shape) == 1 or not any(covers(name, path) for name in link.modules)
-            fits = shared or (shape[0], np.prod(shape)) == (link.width, link.width)
+            fits = shared or (*shape[:1], np.prod(shape)) == (link.width, link.width)
         if not fits:
             raise ValueError(
                 f"{path_name(path)} has shape {shape}, which does not fit the {link.width} units "

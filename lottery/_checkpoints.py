@@ -4,29 +4,38 @@ import glob
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from cocob_optax._trees import PyTree, leaves_by_path
-from lottery._stores import Saved, is_spread
+from lottery._placement import is_spread
+from lottery._stores import Saved
 
 
-def checkpointer(folder: Path) -> Any:
+def checkpointer(folder: Path, *, alone: bool = False) -> Any:
+    """With `alone`, it waits for no other process."""
     import orbax.checkpoint as ocp
 
+    here, options = jax.process_index(), ocp.options.MultiprocessingOptions()
+    if alone:
+        options = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
     # Orbax globs for its OCDBT files, so a "[" in the path would leave a checkpoint unreadable.
     plain = glob.escape(str(folder)) == str(folder)
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=plain))
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=plain, multiprocessing_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=options)
 
 
 def write_arrays(folder: Path, saved: Saved) -> dict[str, list]:
     """Returns each field's paths, in the order of its arrays."""
+    import orbax.checkpoint as ocp
+
     # Numbered, since a leaf's own name may hold characters that Orbax reserves.
     arrays = {
         f"{name}_{i}": array
         for name, field in saved.items()
         for i, array in enumerate(field.values())
     }
-    checkpointer(folder).save(folder / "weights", arrays, force=True)
+    checkpointer(folder).save(folder / "weights", args=ocp.args.PyTreeSave(arrays), force=True)
     return {name: list(field) for name, field in saved.items()}
 
 
@@ -41,13 +50,17 @@ def read_arrays(folder: Path, paths: dict[str, list], likes: dict[str, PyTree]) 
         for path, leaf in leaves_by_path(like).items()
         if is_spread(leaf) and path in keys[name]
     }
-    reader = checkpointer(folder)
+    for leaf in spread.values():
+        leaf.sharding.shard_shape(leaf.shape)  # raises if it does not fit, which is no damage
+    reader = checkpointer(folder, alone=True)
     try:
         found = reader.metadata(folder / "weights").item_metadata.tree if spread else {}
         for key, leaf in spread.items():
             if found[key].shape[: leaf.ndim] == leaf.shape:  # the caller reports any other shape
                 how[key] = ocp.ArrayRestoreArgs(sharding=leaf.sharding)
-        arrays = reader.restore(folder / "weights", restore_args=how)
+        arrays = reader.restore(folder / "weights", args=ocp.args.PyTreeRestore(restore_args=how))
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
     except Exception as error:
         raise ValueError(
             f"{folder / 'weights'} is damaged ({root_cause(error)}). Restore it from a "

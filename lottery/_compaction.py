@@ -6,9 +6,9 @@ import jax
 import optax
 
 from cocob_optax._trees import PyTree
-from lottery._side_by_side import on_one_cpu
+from lottery._element_wise import is_element_wise
+from lottery._placement import on_one_cpu
 from lottery._summary import summary
-from lottery._survivors import is_element_wise
 
 # Rough costs on a CPU, from benchmarks/_compact_state.py. Fixed, not timed, so that a resumed
 # search makes the same choices.

@@ -13,12 +13,13 @@ from jax import Array
 import cocob_optax
 from cocob_optax._trees import PyTree
 from lottery import _fingerprints as fingerprint
-from lottery._batches import training_data
+from lottery._batches import Stream, training_data
 from lottery._init import check_trainable, check_varies, with_state
 from lottery._jobs import DivergedError, Job, Trained
 from lottery._loss import Loss
 from lottery._masks import Prunable, as_names, full_mask
 from lottery._next_mask import mask_chooser
+from lottery._placement import template
 from lottery._pruning import Scope, check_request
 from lottery._results import Criterion, Level
 from lottery._round import Plan
@@ -27,7 +28,7 @@ from lottery._search import Draw, Progress, Search, key_for
 from lottery._settings import Control, Extent, Method, Procedure, Score, check_count
 from lottery._shuffling import shuffled_mask
 from lottery._side_by_side import choose_lanes
-from lottery._stores import MemoryStore, template
+from lottery._stores import MemoryStore
 from lottery._structures import Structure, tilings
 from lottery._training import Training, compiled_training
 
@@ -175,7 +176,9 @@ def find_tickets(
 
     # Nothing says that a user's loader, or training function, is safe to call from two threads.
     threads_safe = training.in_memory if training else len(devices or ()) > 1
-    lanes = choose_lanes(devices, params, threads_safe=threads_safe)
+    threads_safe &= not isinstance(data, Stream)
+    others = state, training.arrays if training and training.in_memory else None
+    lanes = choose_lanes(devices, params, others, threads_safe=threads_safe)
 
     store, writing = MemoryStore(), contextlib.nullcontext()
     if out is not None:

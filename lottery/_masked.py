@@ -15,11 +15,11 @@ from cocob_optax._trees import (
     leaves_by_path,
     map_by_path,
     params_with_gradients,
-    path_name,
     sharded_like,
 )
-from lottery._masks import apply_mask, matched_masks, paths_with_none
-from lottery._survivors import SurvivorState, is_element_wise, on_survivors
+from lottery._element_wise import is_element_wise
+from lottery._masks import apply_mask, matched_masks
+from lottery._survivors import on_survivors
 
 
 class MaskState(NamedTuple):
@@ -77,61 +77,7 @@ def masked(
 def get_mask(opt_state: PyTree) -> PyTree:
     """A copy of the mask that an optimizer state holds, however deep in chains and wrappers."""
     # The state's own arrays would be deleted by donation, and overwritten by `nnx.update`.
-    return jax.tree.map(jnp.array, _held_mask(opt_state))
-
-
-def rewind(
-    saved_params: PyTree, mask: PyTree, tx: optax.GradientTransformation, *, step: int = 0
-) -> tuple[PyTree, PyTree]:
-    """Masked copies of `saved_params`, and a fresh state of `tx` that holds `mask`.
-
-    Both are safe to donate.
-
-    Args:
-        saved_params: The weights to go back to.
-        mask: The new mask.
-        tx: An optimizer made with `masked`, for any mask of this model.
-        step: For late rewinding, the step at which the weights were saved. Schedules move on to
-            it; momentum, bias correction and the like start afresh.
-    """
-    if step < 0:
-        raise ValueError(f"step must be zero or positive, but is {step}.")
-    params = jax.tree.map(jnp.array, apply_mask(saved_params, mask))
-    opt_state = jax.tree.map(jnp.array, tx.init(params))
-    new, weights = leaves_by_path(mask), leaves_by_path(params)
-    for path in sorted(new.keys() - paths_with_none(_held_mask(opt_state)).keys()):
-        raise ValueError(
-            f"The mask covers {path_name(path)}, but that leaf's optimizer is not masked, so its "
-            "pruned weights would return. Put lottery.masked around the whole optimizer."
-        )
-
-    def with_new_mask(state: MaskState) -> MaskState:
-        own = jax.tree.unflatten(
-            jax.tree.structure(state.mask, is_leaf=lambda node: node is None),
-            [
-                sharded_like(new[path], weights[path]) if path in new else None
-                for path in paths_with_none(state.mask)
-            ],
-        )
-        if isinstance(state.inner_state, SurvivorState):
-            _check_within(own, state.mask)
-        return state._replace(mask=own)
-
-    opt_state = _map_nodes(lambda node: isinstance(node, MaskState), with_new_mask, opt_state)
-    if step and any(map(_is_schedule, jax.tree.leaves(opt_state, _is_schedule))):
-        schedules = iter(_schedules_after(tx, params, opt_state, step))
-        opt_state = _map_nodes(_is_schedule, lambda _: next(schedules), opt_state)
-    return params, opt_state
-
-
-def _check_within(mask: PyTree, first_mask: PyTree) -> None:
-    new = leaves_by_path(mask)
-    for path, first in leaves_by_path(first_mask).items():
-        if jnp.any(new.get(path, True) & ~first):
-            raise ValueError(
-                f"The mask keeps weights of {path_name(path)} that this compact optimizer has no "
-                "state for. Build it again, with masked(inner, mask, compact=True)."
-            )
+    return jax.tree.map(jnp.array, held_mask(opt_state))
 
 
 def _where_pruned(
@@ -170,7 +116,7 @@ def _copy_for(params: PyTree, mask: PyTree) -> PyTree:
     )
 
 
-def _held_mask(opt_state: PyTree) -> PyTree:
+def held_mask(opt_state: PyTree) -> PyTree:
     states = find_nodes(opt_state, MaskState)
     if not states:
         raise ValueError("This optimizer holds no mask. Build it with lottery.masked(inner, mask).")
@@ -188,30 +134,3 @@ def _fill_holes(mask: PyTree, other: PyTree) -> PyTree:
     if _is_hole(other) or mask is None or jax.tree_util.all_leaves([mask]):
         return mask
     return jax.tree.map(_fill_holes, mask, other, is_leaf=lambda node: node is not mask)
-
-
-def _is_schedule(node: Any) -> bool:
-    # Optax has one such state each for rates, injected hyperparameters and weight decay.
-    return "Schedule" in type(node).__name__ and getattr(node, "_fields", ()) == ("count",)
-
-
-def _map_nodes(matches: Callable[[Any], bool], function: Callable, tree: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda node: function(node) if matches(node) else node, tree, is_leaf=matches
-    )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _schedules_after(
-    tx: optax.GradientTransformation, params: PyTree, opt_state: PyTree, steps: int
-) -> list[Any]:
-    """The schedules' states after some updates. The compiler drops the rest of the work.
-
-    Setting their counts would be wrong under wrappers such as `optax.MultiSteps`.
-    """
-    update = optax.with_extra_args_support(tx).update
-    zeros = optax.tree.zeros_like(params)
-    opt_state = jax.lax.fori_loop(
-        0, steps, lambda _, state: update(zeros, state, params, value=jnp.zeros(()))[1], opt_state
-    )
-    return list(filter(_is_schedule, jax.tree.leaves(opt_state, _is_schedule)))

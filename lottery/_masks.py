@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath
 
-from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name, plain_path
+from cocob_optax._trees import (
+    Path,
+    PyTree,
+    leaves_by_path,
+    map_by_path,
+    path_name,
+    plain_path,
+    sharded_like,
+)
 
 Prunable = Callable[[KeyPath, Any], bool]
 
@@ -41,7 +49,7 @@ def full_mask(
     def leaf_mask(path: KeyPath, leaf: Any) -> Array | None:
         if not chosen(path, leaf) or any(covers(name, plain_path(path)) for name in excluded):
             return None
-        return jnp.ones_like(leaf, bool)
+        return sharded_like(jnp.ones_like(leaf, bool), leaf)
 
     mask = jax.tree.map_with_path(leaf_mask, params)
     if not jax.tree.leaves(mask):

@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from cocob_optax._trees import PyTree
@@ -16,7 +17,7 @@ from lottery._loss import Loss, call_with_named
 from lottery._masks import apply_mask
 from lottery._pruning import prune
 from lottery._results import Weights
-from lottery._scores import random_scores, snip_scores, synflow_scores
+from lottery._scores import random_scores, sensitivity, synflow_scores
 from lottery._settings import Procedure
 from lottery._training import seed_from
 
@@ -76,17 +77,13 @@ def _own_scores(score: Callable, now: Round) -> PyTree:
 def _snip(loss: Loss | None, data: Arrays | Stream | None) -> Scorer:
     if loss is None or data is None:
         raise ValueError('score="snip" needs `loss` and `train_data`.')
-    # Rematerialised, so that the gradient holds one batch's activations at a time.
-    batch_loss = jax.jit(jax.checkpoint(lambda *args: loss(*args, training=True)[0]))
+    gradient = jax.jit(jax.grad(lambda *args: loss(*args, training=True)[0]))
 
     def scorer(now: Round) -> PyTree:
         # The same batches at every level: SNIP scores the dense network once.
-        batches = list(itertools.islice(data.endless(seed_from(now.key)), _SNIP_BATCHES))
-
-        def total_loss(params: PyTree) -> Any:
-            return sum(batch_loss(params, b, now.dense.state, now.key) for b in batches)
-
-        return snip_scores(total_loss, now.dense.params)
+        batches = itertools.islice(data.endless(seed_from(now.key)), _SNIP_BATCHES)
+        grads = (gradient(now.dense.params, b, now.dense.state, now.key) for b in batches)
+        return sensitivity(now.dense.params, functools.reduce(optax.tree.add, grads))
 
     return scorer
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.core import Tracer
 
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
-from lottery._counting import MAX_LAYER_SIZE, digit_rows
+from lottery._counting import MAX_LAYER_SIZE
 from lottery._grouping import Leaves
 from lottery._layers import depth
 from lottery._masks import check_names, covers, matched_masks, paths_with_none
@@ -63,8 +63,8 @@ def prune(
             raise ValueError(f"scores needs a leaf {path_name(path)} of shape {keep.shape}.")
     tiles = tilings(structure, params, masks, axes) if structure else ()
     plan = Plan.of(axes, structure, tiles, pooled=scope == "global", magnitude=magnitude)
-    rows = [fractions[path] for path, axis in plan.ranked for _ in range(depth(masks[path], axis))]
-    outcome = pruning_round(plan, {path: given[path] for path in masks}, masks, digit_rows(rows))
+    weights, ranked = ({path: x[path] for path in masks} for x in (leaves_by_path(params), given))
+    outcome = pruning_round(plan, weights, ranked, masks, plan.fraction_rows(masks, fractions.get))
     if not isinstance(outcome.findings.unmet, Tracer):
         findings, past_pattern = jax.device_get(outcome[1:])
         layers = [

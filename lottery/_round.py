@@ -1,7 +1,8 @@
 """One round of pruning as one compiled program: grouping, selection, and back to the weights."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ from jax import Array
 
 from cocob_optax._sharding import with_automatic_axes
 from cocob_optax._trees import Path, sharded_like
+from lottery._counting import digit_rows
 from lottery._grouping import Leaves, live_tiles, spare_highest, tile_scores, without_dead_tiles
+from lottery._layers import depth
 from lottery._selection import Findings, drop_lowest
 from lottery._structures import NOfM, Structure, Tiling
 
@@ -37,6 +40,10 @@ class Plan(NamedTuple):
         spared = structure.n if isinstance(structure, NOfM) else None
         return Plan(ranked, tiles, spared, pooled, magnitude)
 
+    def fraction_rows(self, masks: Leaves, fraction_of: Callable[[Path], Any]) -> Any:
+        layers = (path for path, axis in self.ranked for _ in range(depth(masks[path], axis)))
+        return digit_rows(list(map(fraction_of, layers)))
+
 
 class Outcome(NamedTuple):
     masks: Leaves
@@ -45,11 +52,13 @@ class Outcome(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def pruning_round(plan: Plan, scores: Leaves, masks: Leaves, fractions: Array) -> Outcome:
-    """`fractions` has a row of `digits` for each ranked layer."""
-    step, out_like = functools.partial(_round, plan), Outcome._make([scores, None, None])
+def pruning_round(
+    plan: Plan, like: Leaves, scores: Leaves, masks: Leaves, fractions: Array
+) -> Outcome:
+    """`fractions` has a row of `digits` for each ranked layer. New masks are sharded as `like`."""
+    step, out_like = functools.partial(_round, plan), Outcome._make([like, None, None])
     outcome = with_automatic_axes(step, scores, masks, fractions, out_like=out_like)
-    return outcome._replace(masks=jax.tree.map(sharded_like, outcome.masks, scores))
+    return outcome._replace(masks=jax.tree.map(sharded_like, outcome.masks, like))
 
 
 def _round(plan: Plan, scores: Leaves, masks: Leaves, fractions: Array) -> Outcome:

@@ -11,28 +11,19 @@ import io
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import multihost_utils
 
 from cocob_optax._trees import PyTree
 from lottery._checkpoints import checkpointer, read_arrays, root_cause, write_arrays
-from lottery._files import PARTIAL, write_atomically
+from lottery._files import PARTIAL, one_writer
 from lottery._fingerprints import differences
+from lottery._placement import nested, template
 from lottery._results import Criterion, Level, Result, Weights
-from lottery._stores import (
-    Address,
-    Like,
-    Saved,
-    field_templates,
-    nested,
-    restored,
-    template,
-    to_saved,
-)
+from lottery._stores import Address, Like, Saved, field_templates, restored, to_saved
 
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
@@ -41,6 +32,8 @@ _LOCK = ".lock"
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
+        if "://" in os.fspath(path):
+            raise ValueError(f"{path} is a URL. Pass a local folder, or mount that storage as one.")
         self.path = Path(path).expanduser().resolve()
         self._saving = threading.Lock()
         self._rows: dict[Address, dict[str, Any]] = {}
@@ -77,13 +70,13 @@ class RunFolder:
                     )
                 settings = saved
             manifest = {"format": FORMAT_VERSION, "settings": settings, "plan": plan}
-            with _one_writer() as write:
+            with one_writer() as write:
                 write(self.path / _MANIFEST, _to_json(manifest | {"finished": False}, indent=1))
                 # A kill may have come between a result and its row.
                 if results := self.results():
                     write(self.path / "results.csv", self._table(results))
             yield
-            with _one_writer() as write:
+            with one_writer() as write:
                 write(self.path / _MANIFEST, _to_json(manifest | {"finished": True}, indent=1))
 
     def manifest(self) -> dict[str, Any]:
@@ -128,7 +121,7 @@ class RunFolder:
                 folder.mkdir(parents=True, exist_ok=True)
                 if weights:
                     record["arrays"] = write_arrays(folder, to_saved(weights))
-                with _one_writer() as write:
+                with one_writer() as write:
                     write(folder / "result.json", _to_json(record))
                     write(self.path / "results.csv", self._table([result]))
             except (OSError, ValueError) as error:
@@ -193,24 +186,6 @@ def load_level(
     state_like = nested(saved["state"]) if state_like is None else state_like
     weights = restored(saved, template((params_like, state_like)))
     return Level(trial, level, branches, lambda: weights, criterion)
-
-
-@contextlib.contextmanager
-def _one_writer() -> Iterator[Callable[[Path, str], None]]:
-    """Of several processes the first writes, and no other reads the folder meanwhile."""
-
-    def write(file: Path, text: str) -> None:
-        if jax.process_index() == 0:
-            write_atomically(file, text.encode())
-
-    _wait_for_all_processes()
-    yield write
-    _wait_for_all_processes()
-
-
-def _wait_for_all_processes() -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("lottery")
 
 
 def _order(trial: int, level: int, branch: str) -> tuple:

@@ -30,7 +30,11 @@ def snip_scores(loss: Callable[[PyTree], Array], params: PyTree) -> PyTree:
     >>> print(snip_scores(lambda w: w @ jnp.array([3.0, 1.0]), jnp.array([-1.0, 2.0])))
     [3. 2.]
     """
-    return jax.tree.map(lambda w, grad: jnp.abs(w * grad), params, jax.grad(loss)(params))
+    return sensitivity(params, jax.grad(loss)(params))
+
+
+def sensitivity(params: PyTree, grads: PyTree) -> PyTree:
+    return jax.tree.map(lambda w, grad: jnp.abs(w * grad), params, grads)
 
 
 def synflow_scores(forward: Callable[[PyTree], Array], params: PyTree) -> PyTree:

@@ -10,7 +10,6 @@ from cocob_optax._sharding import with_automatic_axes
 from cocob_optax._trees import PyTree, leaves_by_path, map_by_path, sharded_like
 from lottery._counting import digit_rows
 from lottery._grouping import split_into_tiles
-from lottery._layers import depth
 from lottery._round import Plan, pruning_round
 from lottery._scores import random_scores
 
@@ -24,10 +23,10 @@ def shuffled_mask(plan: Plan, key: Array, mask: PyTree) -> PyTree:
             for i, ((path,), tile, _) in enumerate(plan.tiles)
         }
         return map_by_path(new.get, mask)
-    prune = functools.partial(pruning_round, plan, random_scores(key, masks))
+    prune = functools.partial(pruning_round, plan, masks, random_scores(key, masks))
     full = {path: keep | True for path, keep in masks.items()}
     # A round that removes nothing counts each layer's weights, or its tiles.
-    nothing = digit_rows([0.0] * sum(depth(masks[path], axis) for path, axis in plan.ranked))
+    nothing = plan.fraction_rows(masks, lambda path: 0.0)
     kept, total = (np.asarray(prune(x, nothing).findings.survivors) for x in (masks, full))
     return map_by_path(prune(full, digit_rows((1 - kept / total).tolist())).masks.get, mask)
 

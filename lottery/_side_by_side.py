@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from cocob_optax._trees import PyTree
+from lottery._placement import on_one_cpu
 
 # A lane is a thread with a default device. None leaves the choice to JAX.
 Lanes = Sequence[Any]
@@ -19,25 +20,16 @@ Task = Callable[[Lanes, Check], None]
 _MOST_TASKS_IN_A_LEVEL = 4
 
 
-def devices_of(tree: PyTree) -> frozenset:
-    return frozenset(device for leaf in jax.tree.leaves(tree) for device in leaf.devices())
-
-
-def on_cpu(tree: PyTree) -> bool:
-    return all(device.platform == "cpu" for device in devices_of(tree))
-
-
-def on_one_cpu(tree: PyTree) -> bool:
-    return len(devices_of(tree)) == 1 and on_cpu(tree)
-
-
-def choose_lanes(devices: Sequence[Any] | None, params: PyTree, *, threads_safe: bool) -> Lanes:
+def choose_lanes(
+    devices: Sequence[Any] | None, params: PyTree, others: PyTree, *, threads_safe: bool
+) -> Lanes:
+    """`others` are the rest of the arrays that a training reads."""
     if devices is not None and len(devices) != 1:
-        placed = any(leaf.committed for leaf in jax.tree.leaves(params))
+        placed = any(leaf.committed for leaf in jax.tree.leaves((params, others)))
         if not devices or placed or not threads_safe or jax.process_count() > 1:
             raise ValueError(
                 "`devices` trains one model on each, so it needs one device or more, one process, "
-                "data as arrays, and an `init` that does not place or shard its weights."
+                "and weights and data that are arrays which you have not placed or sharded."
             )
         if not _settings_reach_threads():
             raise ValueError(
@@ -63,28 +55,35 @@ def _settings_reach_threads() -> bool:
 def run_tasks(tasks: Sequence[Task], shares: Sequence[Lanes], outer_check: Check) -> None:
     """Deals the tasks out among the shares of lanes. The first share works in this thread.
 
-    If that one fails or is interrupted, the others stop.
+    After a failure no task starts, but those under way finish, so that no work is lost. An
+    interrupt stops them all.
     """
-    abandoned, count = threading.Event(), min(len(tasks), len(shares))
+    interrupted, count = threading.Event(), min(len(tasks), len(shares))
+    errors: dict[int, BaseException] = {}
 
     def check() -> None:
         outer_check()
-        if abandoned.is_set():
+        if interrupted.is_set():
             raise CancelledError
 
     def work(first: int) -> None:
         device = shares[first][0]
         with jax.default_device(device) if device else contextlib.nullcontext():
-            for task in tasks[first::count]:
-                task(shares[first], check)
+            for index in range(first, len(tasks), count):
+                if errors and index != first:
+                    return
+                try:
+                    tasks[index](shares[first], check)
+                except Exception as error:
+                    errors[index] = error
 
     with ThreadPoolExecutor(count) as pool:
         try:
             futures = [pool.submit(work, first) for first in range(1, count)]
             work(0)
             for future in futures:
-                future.exception()  # let all finish, so that one's failure loses no other's work
+                future.result()
         finally:
-            abandoned.set()
-    for future in futures:
-        future.result()
+            interrupted.set()
+    if errors:
+        raise errors[min(errors)]

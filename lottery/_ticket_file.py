@@ -19,7 +19,7 @@ import numpy as np
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 from lottery._files import write_atomically
 from lottery._masks import matched_masks
-from lottery._stores import mask_template, nested, placed_like, raw, template
+from lottery._placement import mask_template, nested, placed_like, raw, template
 
 FORMAT, VERSION = "lottery-ticket", "1"
 
@@ -36,6 +36,11 @@ def save_ticket(
     leaves, tensors = [], {}
     for tree, arrays in {"params": params, "state": state}.items():
         for at, leaf in leaves_by_path(_arrays_only(arrays)).items():
+            if not getattr(leaf, "is_fully_addressable", True):
+                raise ValueError(
+                    f"{path_name(at)} lies on several hosts, and a ticket file is written by one. "
+                    "Use `lottery export` on the run folder, or gather the weights first."
+                )
             array, pruned = np.asarray(raw(leaf)), tree == "params" and at in masks
             if not _is_numeric(array.dtype):
                 raise ValueError(f"{path_name(at)} has dtype {array.dtype}, which is not numeric.")

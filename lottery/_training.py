@@ -18,10 +18,11 @@ from lottery._batches import Arrays, Batches, Stream, batch_length, evaluation_d
 from lottery._compaction import compaction_rule
 from lottery._jobs import Job, Trained
 from lottery._loss import Loss
-from lottery._masked import get_mask, masked, rewind
+from lottery._masked import get_mask, masked
 from lottery._masks import apply_mask
+from lottery._placement import devices_of, on_cpu
+from lottery._rewind import rewind
 from lottery._settings import check_count
-from lottery._side_by_side import devices_of, on_cpu
 from lottery._survivors import SurvivorState, on_survivors
 
 # Evaluation keeps no activations for a backward pass, so it has room for larger batches.
@@ -69,6 +70,12 @@ class Training(NamedTuple):
             isinstance(split, list | None) for split in (self.validation, self.test)
         )
 
+    @property
+    def arrays(self) -> tuple[PyTree, Batches]:
+        """What is read throughout a training: any training arrays, and the validation batches."""
+        data = self.train_data
+        return data.tree if isinstance(data, Arrays) else None, self.validation
+
     def metric_names(self, params: PyTree, state: PyTree) -> list[str]:
         evaluate = functools.partial(self.loss, key=jax.random.key(0), training=False)
         return list(jax.eval_shape(evaluate, params, next(iter(self.validation)), state)[1][0])
@@ -90,7 +97,7 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
 
     Only a level that is long and sparse enough to gain from compact state compiles again.
     """
-    loss, optimizer, eval_params, train_data, validation, test, steps, eval_every = training
+    loss, optimizer, eval_params, train_data, _, test, steps, eval_every = training
     whole_tx = masked(optimizer, mask)
 
     def survivors_tx(mask: PyTree) -> optax.GradientTransformationExtraArgs:
@@ -131,7 +138,7 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
     @functools.cache
     def beside(devices: frozenset) -> tuple[PyTree, Batches]:
         """The arrays that every job reads, moved once to a device that trains."""
-        trees = train_data.tree if isinstance(train_data, Arrays) else None, validation
+        trees = training.arrays
         if len(devices) > 1 or not training.in_memory or devices == devices_of(trees):
             return trees
         # On the default device, but not tied to it: jit would tie the weights too.

@@ -53,4 +53,6 @@ if __name__ == "__main__":
     jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
     mesh = mesh_of(AxisType.Auto)
     levels = search(mesh, out=out, on_progress=lambda p: p.result and print(*p[:3], flush=True))
+    if jax.process_index() == 0:  # a read waits for no other process
+        lottery.load_level(out, 0)
     print("kept", lottery.summary(levels[-1].mask).kept, flush=True)

@@ -130,7 +130,7 @@ def test_more_decay_gives_smaller_weights():
     found = jax.vmap(result)(decays)
     assert (np.diff(found["decayed"]) < 0).all()
     # As in AdamW, decay balances the mean gradient over its root mean square.
-    pull = 3 - found["decayed"]
+    pull = found["decayed"][0] - found["decayed"]  # the first is 3 plus the mean of the noise
     np.testing.assert_allclose(pull / np.hypot(pull, 1), decays * found["decayed"], atol=0.03)
     np.testing.assert_allclose(found["spared"], 3, atol=0.05)
 
@@ -169,12 +169,12 @@ def test_beats_tuned_adam_on_batches_of_correlated_inputs():
 @pytest.mark.parametrize(
     ("name", "shape", "expected"),
     [
-        ("kernel", (784, 300), (784, 300, False, 8)),
-        ("kernel", (3, 3, 16, 32), (144, 32, False, 8)),
-        ("kernel", (48, 2, 24), (48, 48, False, 8)),
-        ("weight", (32, 16, 3, 3), (144, 32, True, 8)),
-        ("kernel", (100, 1), (100, 1, False, 2)),
-        ("kernel", (1, 100), (1, 100, False, 0)),
+        ("kernel", (784, 300), (1, 784, False, 8)),
+        ("kernel", (3, 3, 16, 32), (3, 144, False, 8)),
+        ("kernel", (48, 2, 24), (1, 48, False, 8)),
+        ("weight", (32, 16, 3, 3), (3, 144, True, 8)),
+        ("kernel", (100, 1), (1, 100, False, 2)),
+        ("kernel", (1, 100), (1, 1, False, 0)),
         ("bias", (100,), (0, 0, False, 0)),
     ],
 )
@@ -187,7 +187,7 @@ def test_whitening_levels_a_dominant_direction_even_after_zero_gradients():
     dominant = np.r_[np.zeros(10), np.ones(30)] / np.sqrt(30)
     grads = rng.normal(size=(60, 40, 50)) + 30 * dominant[:, None] * rng.normal(size=(60, 1, 50))
     grads[:10] = grads[:, :10] = 0
-    layouts = [Layout(40, 50, False, 2)]
+    layouts = [Layout(1, 40, False, 2)]
 
     def step(state, inputs):
         (whitened,), state = whiten([inputs[0]], state, layouts, inputs[1])

@@ -255,3 +255,8 @@ def test_a_format_1_folder_opens_and_resumes(tmp_path):
         (0, 2, "reinit"),
         (0, 2, "ticket"),
     ]
+
+
+def test_a_url_is_no_run_folder(tmp_path):
+    with pytest.raises(ValueError, match="is a URL"):
+        toy.own_search(out=tmp_path.as_uri())

@@ -97,6 +97,22 @@ def test_a_masked_step_gathers_nothing(mesh, inner):
     assert_sharded_like((carry, compiled(*carry)), params)
 
 
+@pytest.mark.parametrize("name", ["kernel", "weight"])
+def test_cocob_plus_gathers_no_leaf_that_is_sharded_on_an_inner_axis(name):
+    inner = jax.NamedSharding(sharded.mesh_of(AxisType.Auto), jax.P(None, None, "x"))
+    params = {name: jax.device_put(np.ones((3, 3, 64, 128), np.float32), inner)}
+    tx = co.cocob_plus()
+    program = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+    assert largest_gather(program) <= 3 * 3 * 64 * 8
+
+
+def test_a_mask_follows_the_weights_whatever_the_scores(mesh):
+    params = model(mesh)
+    mask = jax.jit(lottery.full_mask)(params)
+    pruned = lottery.prune(params, jax.device_get(mask), 0.3, scores=jax.device_get(params))
+    assert_sharded_like((mask, pruned), params)
+
+
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_prune_lowers_for_accelerators(name):
     program = jax.export.export(pruner(STRUCTURES[name]), platforms=["tpu", "cuda"])(model())
@@ -153,7 +169,22 @@ def test_devices_change_no_result():
     assert toy.search(devices=jax.devices()[1:3], rounds=1) == toy.search(rounds=1)
 
 
-def test_devices_are_refused_for_a_sharded_model():
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failed_trial_costs_no_other_its_work(failing):
+    def train(job):
+        if job.trial == failing:
+            raise job.diverged("as it was told to")
+        job.report_step(1)
+        return toy.doubling_train(job)
+
+    with pytest.raises(lottery.DivergedError) as caught:
+        toy.own_search(train=train, devices=jax.devices()[:2], trials=2, rounds=1)
+    assert [(x.trial, x.level) for x in caught.value.levels] == [(1 - failing, 0), (1 - failing, 1)]
+
+
+def test_devices_are_refused_for_a_sharded_model_or_placed_data():
+    with pytest.raises(ValueError, match="one model on each"):
+        toy.search(train_data=jax.device_put(toy.TRAIN, jax.devices()[0]), devices=jax.devices())
     with pytest.raises(ValueError, match="one model on each"):
         sharded.search(sharded.mesh_of(AxisType.Auto), devices=jax.devices())
 

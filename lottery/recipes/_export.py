@@ -6,8 +6,9 @@ from typing import Literal
 import tyro
 
 from cocob_optax._trees import map_by_path
+from lottery._placement import nested
 from lottery._run_folder import RunFolder, load_level
-from lottery._stores import Address, nested
+from lottery._stores import Address
 from lottery._ticket_file import save_ticket
 from lottery.recipes._runs import share_text
 

@@ -1,25 +1,22 @@
 """`lottery run`."""
 
-import contextlib
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import rich.progress
 import tyro
 
 from lottery._find_tickets import find_tickets
 from lottery._pruning import Scope, by_name
-from lottery._search import Progress
 from lottery._settings import Control, Method
 from lottery._structures import Blocks, NOfM, Structure
 from lottery.recipes._data import load_dataset
+from lottery.recipes._progress import progress_bars
 from lottery.recipes._recipes import Recipe, get_recipe
 from lottery.recipes._report import report
-from lottery.recipes._runs import share_text
 
 _DIGITS_STEPS = 2000  # its 1,150 training images are learnt long before the paper's steps are up
 _ROUNDS = 15
@@ -111,7 +108,7 @@ def run(
         "fraction": fractions,
         "exclude": (*chosen.exclude, *exclude),
     }
-    with _progress_bars(steps) as on_progress:
+    with progress_bars(steps) as on_progress:
         find_tickets(
             **arguments,
             optimizer=tx,
@@ -161,25 +158,3 @@ def _imported(name: str, kind: Any) -> Any:
     if not isinstance(found, kind):
         raise ValueError(f"{name} must be a {kind.__name__}, but is a {type(found).__name__}.")
     return found
-
-
-@contextlib.contextmanager
-def _progress_bars(steps: int) -> Iterator[Callable[[Progress], None]]:
-    """A bar for each training under way, and a line for each finished one."""
-    tasks: dict[str, rich.progress.TaskID] = {}
-    with rich.progress.Progress(transient=True, refresh_per_second=4) as bars:
-
-        def show(progress: Progress) -> None:
-            name = f"trial {progress.trial}  level {progress.level:>2}  {progress.branch:<11}"
-            if name not in tasks:
-                tasks[name] = bars.add_task(name, total=steps)
-            bars.update(tasks[name], completed=progress.step)
-            if result := progress.result:
-                bars.remove_task(tasks.pop(name))
-                accuracy = result.metrics["early_stop_validation_accuracy"]
-                left = share_text(result.remaining)
-                bars.console.print(
-                    f"{name} {left:>6} left  validation accuracy {accuracy:.2%}", highlight=False
-                )
-
-        yield show
