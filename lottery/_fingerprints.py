@@ -176,9 +176,9 @@ def _of_optimizer(
             )
             # The weights stay put, so that rounding cannot grow into a difference.
             updates, state = tx.update(grads, state, weights, value=jnp.float32(1))
-            return state, totals.at[jnp.searchsorted(part_ends, i, "right")].add(
-                by_gradient_size(updates)
-            )
+            # Not an indexed add: XLA's GPU compiler fails on an offset that a loop searches for.
+            in_part = np.arange(len(part_ends)) == (i >= part_ends).sum()
+            return state, totals + jnp.where(in_part[:, None], by_gradient_size(updates)[None], 0)
 
         start = (tx.init(weights), jnp.zeros((len(part_ends), 4), jnp.float32))
         state, totals = jax.lax.fori_loop(0, steps, step, start)

@@ -4,8 +4,13 @@ import hypothesis
 import jax
 import pytest
 
+# Tiny models take longer to optimise than to run. XLA reads this when its backend starts.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Sharding tests need several devices. Everything else runs on the first.
 jax.config.update("jax_num_cpu_devices", 8)
+# A GPU rounds float32 products to ten bits by default, and the references do not.
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -28,6 +33,12 @@ def environment(compilation_cache):
         "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+
+
+@pytest.fixture
+def on_cpu():
+    if jax.default_backend() != "cpu":
+        pytest.skip("needs the CPU's devices or threads")
 
 
 @pytest.fixture(scope="module")

@@ -82,6 +82,7 @@ def test_nnx_optimizer_made_under_jit():
     np.testing.assert_array_equal(model.kernel[...], PARAMS["kernel"] * MASK["kernel"] / 2)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_search_compacts_only_long_sparse_levels():
     params = {"kernel": jnp.ones((500, 500))}
 

@@ -187,6 +187,7 @@ def test_equinox_tree_with_none_leaves(make):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.usefixtures("on_cpu")
 def test_state_is_sharded_like_the_parameters(make, axis_type):
     sharding = NamedSharding(jax.make_mesh((4,), ("x",), (axis_type,)), P("x"))
     tx, params = make(), jax.device_put(weights()["kernel"], sharding)
@@ -198,6 +199,7 @@ def test_state_is_sharded_like_the_parameters(make, axis_type):
     close(np.asarray(stepped[0]), np.asarray(trained(tx, weights()["kernel"], steps=1)))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_explicit_sharding_needs_no_mesh_to_be_set(make):
     sharding = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Explicit,)), P("x"))
     tx, params = make(), jax.device_put(weights()["kernel"], sharding)

@@ -182,6 +182,7 @@ def test_rewind_refuses_a_mask_that_part_of_the_optimizer_would_ignore():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.usefixtures("on_cpu")
 def test_the_mask_in_a_state_is_sharded_like_its_weights(axis_type):
     sharding = NamedSharding(jax.make_mesh((2,), ("x",), (axis_type,)), P("x"))
     params = jax.device_put(weights(), sharding)

@@ -72,6 +72,7 @@ def test_nnx_and_equinox_models(file):
     assert eqx.tree_equal(lottery.load_ticket_state(file, state), state)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_plain_numbers_and_the_shardings_of_shapes(file):
     lottery.save_ticket(file, {"kernel": np.ones((4, 1), "f4")}, {"kernel": None}, {"step": 7})
     assert lottery.load_ticket_state(file, {"step": 0}) == {"step": 7}

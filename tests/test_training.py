@@ -59,6 +59,7 @@ def test_the_average_is_what_gets_evaluated_and_pruned():
     chex.assert_trees_all_close(dense.trained_params, mean, atol=1e-4)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_later_rounds_compile_nothing_and_threads_change_no_result(caplog):
     def start_listening(progress):
         if progress.level < 2:
@@ -108,6 +109,7 @@ def test_late_rewinding_keeps_the_run_that_happened_even_if_its_batches_never_re
     chex.assert_trees_all_close(dense.params, at(iterates, 7), atol=1e-6)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_sharded_equinox_model_in_a_run_folder(tmp_path):
     sharding = NamedSharding(jax.make_mesh((2,), ("x",), (AxisType.Auto,)), P("x"))
 
