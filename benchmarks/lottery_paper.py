@@ -12,6 +12,11 @@ from lottery.recipes._command import main as lottery
 # Larger rounds than the paper's 20%, chosen to land on 21% of the weights and on 2%.
 _LENET = "lenet --steps 20000 --rounds 10 --layer-fractions dense 0.325 output 0.1625"
 _TRIALS = "--trials 3 --controls reinit random_mask --control-levels 4 8 10"
+# A round removes as much as three of the paper's.
+_CONV4 = (
+    "conv4 --optimizer adam --rounds 5 --control-levels 2 4 5 "
+    "--layer-fractions conv 0.271 dense 0.488 output 0.271"
+)
 RUNS = {
     "headline": "lenet --optimizer cocob --rounds 8",
     "adam": f"{_LENET} {_TRIALS} --optimizer adam --rounds 12",
@@ -19,10 +24,8 @@ RUNS = {
     "cocob_plus": f"{_LENET} --rounds 12 --trials 3 --optimizer cocob_plus --controls",
     "one-shot": f"{_LENET} --optimizer adam --method one_shot --controls",
     "continued": f"{_LENET} --optimizer adam --method continue --controls",
-    # A round removes as much as three of the paper's.
-    "conv4": "conv4 --width 0.25 --optimizer adam --learning-rate 1e-3 --steps 2000 "
-    "--eval-every 250 --rounds 5 --control-levels 2 4 5 "
-    "--layer-fractions conv 0.271 dense 0.488 output 0.271",
+    "conv4-reduced": f"{_CONV4} --width 0.25 --learning-rate 1e-3 --steps 2000 --eval-every 250",
+    "conv4": f"{_CONV4} --trials 3",  # needs a GPU
 }
 
 
