@@ -132,7 +132,7 @@ def _size_and_first(x: Array) -> list[Array]:
 
 
 def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[str, list]:
-    """Its value and the size of its gradient, on a made-up batch shaped like `batch`."""
+    """What it does in training and in evaluation, on a made-up batch shaped like `batch`."""
 
     def made_up(x: Array) -> np.ndarray:
         ramp = (np.arange(x.size) % 17 / 16).reshape(x.shape)
@@ -141,12 +141,19 @@ def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[s
             ramp = 255 * ramp if x.dtype == np.uint8 and x.ndim > 2 else np.ones(x.shape)
         return ramp.astype(x.dtype)
 
+    def total_size(tree: PyTree) -> Any:
+        return sum(jnp.abs(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(tree))
+
     @jax.jit
     def probe(params: PyTree, state: PyTree, batch: PyTree) -> list[Any]:
-        value, grads = jax.value_and_grad(
-            lambda p: loss(p, batch, state, jax.random.key(0), True)[0]
-        )(params)
-        return [value, sum(jnp.abs(g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads))]
+        call = functools.partial(loss, batch=batch, state=state, key=jax.random.key(0))
+        (value, (_, new_state)), grads = jax.value_and_grad(call, has_aux=True)(
+            params, training=True
+        )
+        pairs = zip(jax.tree.leaves(new_state), jax.tree.leaves(state), strict=True)
+        moves = [new - old for new, old in pairs if jnp.issubdtype(old.dtype, jnp.floating)]
+        metrics = call(params, training=False)[1][0]
+        return [value, total_size(grads), total_size(moves), *jax.tree.leaves(metrics)]
 
     with jax.default_matmul_precision("highest"):
         numbers = [float(x) for x in probe(params, state, jax.tree.map(made_up, batch))]
@@ -156,7 +163,7 @@ def _of_loss(loss: Loss, params: PyTree, state: PyTree, batch: PyTree) -> dict[s
 
 def _of_optimizer(
     optimizer: optax.GradientTransformation, eval_params: Callable, params: PyTree, steps: int
-) -> dict[str, list]:
+) -> dict[str, Any]:
     """How far it steps, in each part of a whole schedule, on a miniature of the model."""
     # Zero shows weight decay, the small gradient an epsilon, and the large one any clipping.
     gradient_sizes = np.array([0, 1e-6, 1, 1e3], np.float32)
@@ -186,7 +193,7 @@ def _of_optimizer(
 
     miniature = jax.tree.map(lambda w: np.ones((2,) * w.ndim, np.float32), params)
     try:
-        return {_PROBE: np.vstack(jax.jit(probe)(miniature)).tolist()}
+        return {_PROBE: np.vstack(jax.jit(probe)(miniature)).tolist(), "on": steps}
     except (TypeError, ValueError):
         # It needs the real shapes or a loss to call, as a line search does. Know it by its state.
         state = jax.eval_shape(tx.init, params)

@@ -135,7 +135,7 @@ def test_more_rounds_trials_and_controls_extend_a_run(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steps": 30}, "steps was 25 and is now 30"),
+        ({"steps": 30}, r"settings: steps was 25 and is now 30\."),
         (
             {"fraction": 0.3, "seed": 1},
             r"fraction: \* was 0.25 and is now 0.3; seed was 0 and is now 1",
@@ -154,6 +154,21 @@ def test_other_settings_are_refused_by_name(undisturbed, options, message):
     with pytest.raises(ValueError, match=message):
         toy.search(out=undisturbed, **options)
     assert (undisturbed / "run.json").read_text() == manifest
+
+
+@pytest.mark.parametrize("change", ["evaluation", "state", "metric"])
+def test_every_output_of_the_loss_is_compared(tmp_path, change):
+    def search(change=None):
+        def loss(params, batch, state, training):
+            value = toy.loss(params, batch)[0] + (change == "evaluation" and not training)
+            momentum = 0.99 if change == "state" else 0.9
+            return value, {"size": batch[0].sum() * (1 + (change == "metric"))}, momentum * state
+
+        toy.search(init=lambda key: (toy.init(key), 1.0), loss=loss, out=tmp_path, rounds=0)
+
+    search()
+    with pytest.raises(ValueError, match="loss behaves differently"):
+        search(change)
 
 
 def test_a_late_change_of_schedule_is_noticed(tmp_path):

@@ -3,6 +3,7 @@
 The run folder in fixtures/ was made from this problem: changing it would stop that from resuming.
 """
 
+import os
 import sys
 
 import jax
@@ -70,6 +71,9 @@ def own_search(**options):
 
 
 if __name__ == "__main__":
-    search(
-        out=sys.argv[1], rounds=int(sys.argv[2]), on_progress=lambda p: print(*p[:4], flush=True)
-    )
+
+    def announce(progress):
+        # In one write, since two threads report.
+        os.write(1, "{} {} {} {}\n".format(*progress).encode())
+
+    search(out=sys.argv[1], rounds=int(sys.argv[2]), on_progress=announce)
