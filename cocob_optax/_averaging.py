@@ -107,6 +107,8 @@ def eval_params(opt_state: PyTree, params: PyTree) -> PyTree:
     The state may lie inside chains and wrappers, and the outermost average wins. Under
     `optax.partition`, each leaf gets its own optimizer's answer.
     """
+    if any(map(_is_average, jax.tree.leaves(params, _is_average))):
+        raise ValueError("params holds an optimizer's state. Call eval_params(opt_state, params).")
     weights = leaves_by_path(params)
     answers: dict[Path, Any] = {}
     for state in filter(None, map(_average_fields, jax.tree.leaves(opt_state, _is_average))):

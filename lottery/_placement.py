@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 
+_ADVICE = "Pass the model that it was saved from, split into its parameters and its state."
+
 
 def devices_of(tree: PyTree) -> frozenset:
     return frozenset(device for leaf in jax.tree.leaves(tree) for device in leaf.devices())
@@ -52,15 +54,12 @@ def placed_like(arrays: dict[Path, Any], like: PyTree) -> PyTree:
             found = "no such leaf" if array is None else f"shape {array.shape}"
             raise ValueError(
                 f"The model has {path_name(path)} with shape {leaf.shape}, but what was saved "
-                f"has {found}. Pass the model that it was saved from."
+                f"has {found}. {_ADVICE}"
             )
         return jax.device_put(array, leaf.sharding, may_alias=False)
 
     for path in arrays.keys() - leaves_by_path(like).keys():
-        raise ValueError(
-            f"What was saved has {path_name(path)}, but the model does not. "
-            "Pass the model that it was saved from."
-        )
+        raise ValueError(f"What was saved has {path_name(path)}, but the model does not. {_ADVICE}")
     return map_by_path(place, like)
 
 

@@ -140,6 +140,8 @@ def winning_ticket(
     Several trials are judged by their mean, and the best of them is returned. The options are
     those of `find_tickets`, and default to what the search was given.
     """
+    if not isinstance(next(iter(levels), None), Level):
+        raise ValueError("Pass a list of levels, from find_tickets or from load_level.")
     criterion = levels[0].criterion
     if metric is not None and metric != criterion.metric:
         criterion = Criterion(metric, higher_is_better, criterion.tolerance)

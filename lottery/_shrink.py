@@ -76,8 +76,9 @@ def shrink(
         culprit = next(filter(fault, suspects), read)
         raise ValueError(
             f"Without the pruned units of {path_name(next(iter(culprit)).makers[0])}, "
-            f"{fault(culprit)}. Name any BatchNorm in the chain, and build the model from "
-            "`widths`. Units that feed a residual connection or a LayerNorm cannot be dropped."
+            f"{fault(culprit)}. Name any BatchNorm in the chain, pass its statistics as `state`, "
+            "and build the model from `widths`, in evaluation mode. Units that feed a residual "
+            "connection or a LayerNorm cannot be dropped."
         )
     return _narrowed(wide, read)
 

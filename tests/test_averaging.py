@@ -76,6 +76,8 @@ def test_the_mean_inside_a_mask_is_zero_where_pruned():
 def test_another_models_parameters_are_refused():
     with pytest.raises(ValueError, match=r"a leaf a of shape \(1, 2\)"):
         co.eval_params(co.kt().init({"a": START}), {"b": START})
+    with pytest.raises(ValueError, match=r"Call eval_params\(opt_state, params\)"):
+        co.eval_params(START, co.kt().init(START))
 
 
 def test_a_float32_mean_keeps_moving_in_a_long_run():

@@ -2,7 +2,9 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import chex
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 import cocob_optax
 import lottery.recipes
+from lottery.recipes._command import main
 
 ROOT = Path(__file__).parent.parent
 
@@ -89,6 +92,23 @@ def test_search_page():
     names = page("docs/search.md")
     assert names["level"].remaining == names["own_levels"][1].remaining == 0.8
     assert names["level"].trained_state["layers_1"]["mean"].any()
+    # Predicting zero would score 0.43.
+    assert names["nnx_levels"][0].metrics["final_test_loss"] < 0.15
+
+
+def test_command_page_from_a_recipe_to_its_exported_classifier(monkeypatch, capsys):
+    recipe = page("docs/command.md")["recipe"]
+    monkeypatch.setitem(sys.modules, "my_module", SimpleNamespace(recipe=recipe))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    train, test, _ = lottery.recipes.load_dataset("digits")
+    # Far from zero, so that the weights are useless without the run's own scaling.
+    x_train, x_test = (split.inputs + 50 for split in (train, test))
+    np.savez("own.npz", x_train=x_train, y_train=train.labels, x_test=x_test, y_test=test.labels)
+    main("run my_module:recipe --data own.npz --optimizer cocob --rounds 0 --out o".split())  # noqa: SIM905
+    main(["export", "o", "--out", "ticket"])
+    right = recipe.load_classifier("ticket", (8, 8, 1), 10)(x_test).argmax(-1) == test.labels
+    assert right.mean() > 0.9
+    assert f"final_test_accuracy {right.mean():.4g}" in capsys.readouterr().out
 
 
 def test_ticket_files_page():

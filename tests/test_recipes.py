@@ -1,9 +1,10 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import lottery
-from lottery.recipes import Dataset, Examples, get_recipe
+from lottery.recipes import Dataset, Examples, Recipe, get_recipe
 
 
 def images(shape, count=20):
@@ -49,6 +50,14 @@ def test_unscaled_features_are_standardized():
     train = train._replace(inputs=train.inputs * np.float32([1e4, 1, 0]))
     inputs = get_recipe("lenet").arguments(Dataset(train, test))["train_data"].inputs
     np.testing.assert_allclose([inputs.mean(0), inputs.std(0)], [[0, 0, 0], [1, 1, 0]], atol=1e-4)
+
+
+def test_a_model_with_the_wrong_arguments_is_named():
+    with pytest.raises(ValueError, match=r"must take \(shape, classes, width, rngs\)"):
+        Recipe(lambda rngs: None, 1)
+    recipe = Recipe(lambda shape, classes, width, rngs: nnx.Linear(3, classes, rngs=rngs), 1)
+    with pytest.raises(ValueError, match=r"Linear must be callable as \(inputs, training"):
+        recipe.arguments(images((3,)))
 
 
 def test_resnets_sgd_follows_the_papers_schedule():

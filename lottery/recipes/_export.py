@@ -26,7 +26,7 @@ def export(
         folder: A run folder.
         level: By default the smallest ticket that matches the dense network.
         trial: By default the best one at that ticket, or with --level the first.
-        weights: After training, to use the network; or as rewound, to train it again.
+        weights: After the last step, to use the network; or as rewound, to train it again.
         out: A new file. By default trial_T-level_L-WEIGHTS.safetensors in the run folder.
     """
     run = RunFolder(folder)
@@ -47,3 +47,9 @@ def export(
     save_ticket(out, params, mask, nested(host[f"{prefix}state"]))
     left, size = share_text(found.remaining), out.stat().st_size
     print(f"Wrote level {found.level}, {left} left, to {out} ({size:,} bytes)")
+    if prefix:
+        # A ticket is judged at its early-stop step, which may have been better.
+        final = [
+            f"{name} {x:.4g}" for name, x in found.metrics.items() if name.startswith("final_")
+        ]
+        print("These are the weights after the last step.", *final, sep="\n  ")

@@ -1,6 +1,8 @@
 """The lottery paper's settings for each network, as arguments of `find_tickets`."""
 
 import functools
+import inspect
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +19,10 @@ from lottery._loss import call_with_named
 from lottery._pruning import Scope
 from lottery._settings import check_choice
 from lottery._structures import Units
+from lottery._ticket_file import load_ticket, load_ticket_state
 from lottery.recipes._data import Dataset, Examples
+from lottery.recipes._inputs import Scaling, crop_and_flip, spans_zero_to_one, three_splits
 
-_VALIDATION_SIZE = 5000  # or a fifth of the training set, if that is less
 _MAX_WIDTH = 16
 
 
@@ -27,8 +30,16 @@ _MAX_WIDTH = 16
 class Recipe:
     """A classifier and how to train and prune it.
 
-    `model(shape, classes, width, rngs)` builds an NNX module that is called as
-    `module(inputs, training=...)`, and takes `key=` too if it names it.
+    Args:
+        model: `(shape, classes, width, rngs) -> ` an NNX module, for one example's shape. It is
+            called as `module(inputs, training=...)`, with `key=` too if it names it.
+        steps: The length of one training.
+        data: The default for `--data`.
+        batch_size: As in `find_tickets`, like the next three.
+        learning_rates: Defaults for "adam" and "sgd".
+        standardize: If False, inputs that span 0 to 1 are taken as they are.
+        augment: Train on random crops and flips.
+        units: Which layers feed which, for `--units` and `shrink`.
     """
 
     model: Callable[..., Any]
@@ -41,7 +52,11 @@ class Recipe:
     learning_rates: Mapping[str, float] = field(default_factory=dict)
     standardize: bool = True
     augment: bool = False
-    units: Units | None = None  # which layers feed which, for --units and `shrink`
+    units: Units | None = None
+
+    def __post_init__(self) -> None:
+        if not _accepts(self.model, "shape", "classes", "width", "rngs"):
+            raise ValueError("A recipe's model must take (shape, classes, width, rngs).")
 
     def learning_rate(self, optimizer: str, chosen: float | None = None) -> float | None:
         """The chosen rate, or else the recipe's. None for a coin-betting optimizer."""
@@ -76,10 +91,14 @@ class Recipe:
         """Keyword arguments for `lottery.find_tickets`, with the layers scaled by `width`."""
         if not 0 < width <= _MAX_WIDTH:
             raise ValueError(f"width must be above 0 and at most {_MAX_WIDTH}, but is {width}.")
-        train, validation, test = _splits(dataset, self.standardize)
+        train, validation, test = splits = three_splits(dataset)
+        scaling = None
+        if self.standardize or not spans_zero_to_one(train.inputs):
+            scaling = Scaling.of(train.inputs)
+            train, validation, test = (x._replace(inputs=scaling.apply(x.inputs)) for x in splits)
         classes = 1 + max(int(split.labels.max()) for split in (train, validation, test))
         build = functools.partial(self.model, train.inputs.shape[1:], classes, width)
-        return _as_functions(build, self.augment) | {
+        return _as_functions(build, scaling, self.augment) | {
             "train_data": train,
             "validation_data": validation,
             "test_data": test,
@@ -89,6 +108,25 @@ class Recipe:
             "scope": self.scope,
             "exclude": self.exclude,
         }
+
+    def load_classifier(
+        self, ticket: str | os.PathLike, shape: tuple[int, ...], classes: int, *, width: float = 1.0
+    ) -> Callable[[Any], Array]:
+        """From a run's ticket file, `inputs -> logits`. It standardizes them as the run did."""
+        saved = load_ticket_state(ticket) or {}
+        fields = [saved[name] for name in Scaling._fields if name in saved]
+        scaling = Scaling(*fields) if fields else None
+        build = functools.partial(self.model, shape, classes, width)
+        functions = _as_functions(build, scaling, augment=False)
+        params, state = jax.eval_shape(functions["init"], jax.random.key(0))
+        params, state = load_ticket(ticket, params)[0], load_ticket_state(ticket, state)
+        forward = jax.jit(functions["forward"])
+
+        def classify(inputs: Any) -> Array:
+            inputs = scaling.apply(inputs) if scaling else inputs
+            return forward(params, Examples(inputs, np.zeros(0)), state)
+
+        return classify
 
 
 def get_recipe(name: str) -> Recipe:
@@ -135,9 +173,28 @@ def get_recipe(name: str) -> Recipe:
     return recipes[name]
 
 
-def _as_functions(build: Callable[..., Any], augment: bool) -> dict[str, Callable]:
+def _accepts(function: Callable, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind_partial(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _as_functions(
+    make: Callable[..., Any], scaling: Scaling | None, augment: bool
+) -> dict[str, Callable]:
     """An NNX module as the pure `init`, `loss` and `forward` that the search takes."""
     from flax import nnx
+
+    def build(rngs: nnx.Rngs) -> nnx.Module:
+        model = make(rngs)
+        if not _accepts(model, "inputs", training=False):
+            raise ValueError(f"{type(model).__name__} must be callable as (inputs, training=...).")
+        # Kept as state, so that a ticket file holds all that new inputs need.
+        for name, values in (scaling._asdict() if scaling else {}).items():
+            setattr(model, name, nnx.Variable(jnp.asarray(values)))
+        return model
 
     graph, _, _ = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))), nnx.Param, ...)
 
@@ -154,44 +211,10 @@ def _as_functions(build: Callable[..., Any], augment: bool) -> dict[str, Callabl
     def loss(params: PyTree, batch: Examples, state: PyTree, key: Array, training: bool) -> tuple:
         model: Any = nnx.merge(graph, params, state, copy=True)
         augment_key, key = jax.random.split(key)
-        inputs = _crop_and_flip(augment_key, batch.inputs) if augment and training else batch.inputs
+        inputs = crop_and_flip(augment_key, batch.inputs) if augment and training else batch.inputs
         logits = call_with_named(functools.partial(model, training=training), inputs, key=key)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
         return losses.mean(), {"accuracy": logits.argmax(-1) == batch.labels}, arrays_of(model)[1]
 
     init = jax.jit(lambda key: arrays_of(build(nnx.Rngs(key))))
     return {"init": init, "loss": loss, "forward": forward}
-
-
-def _crop_and_flip(key: Array, images: Any, margin: int = 4) -> Array:
-    def one(key: Array, image: Array) -> Array:
-        shift_key, flip_key = jax.random.split(key)
-        padded = jnp.pad(image, ((margin, margin), (margin, margin), (0, 0)))
-        top, left = jax.random.randint(shift_key, (2,), 0, 2 * margin + 1)
-        crop = jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
-        return jnp.where(jax.random.bernoulli(flip_key), crop[:, ::-1], crop)
-
-    return jax.vmap(one)(jax.random.split(key, len(images)), images)
-
-
-def _splits(dataset: Dataset, standardize: bool) -> list[Examples]:
-    train, test, validation = dataset
-    if validation is None:
-        held_out = min(_VALIDATION_SIZE, len(train.labels) // 5)
-        if not held_out:
-            raise ValueError(
-                f"There are {len(train.labels)} training examples, too few to hold some out for "
-                "validation. Give 5 or more, or a validation split."
-            )
-        # Shuffled, as a file may be sorted by class. RandomState's order never changes.
-        order = np.random.RandomState(0).permutation(len(train.labels))
-        validation, train = (
-            Examples(train.inputs[i], train.labels[i]) for i in np.split(order, [held_out])
-        )
-    splits = [train, validation, test]
-    if not standardize and train.inputs.min() >= 0 and 0.5 < train.inputs.max() <= 1:
-        return splits
-    columns = train.inputs.reshape(-1, train.inputs.shape[-1])  # channels, or features
-    mean, spread = (x.astype(np.float32) for x in (columns.mean(0, float), columns.std(0, float)))
-    spread[spread == 0] = 1
-    return [split._replace(inputs=(split.inputs - mean) / spread) for split in splits]
