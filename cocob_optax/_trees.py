@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-PyTree = Any
-Path = tuple[str, ...]
+type PyTree = Any
+type Path = tuple[str, ...]
 
 
 def plain_path(key_path: jax.tree_util.KeyPath) -> Path:

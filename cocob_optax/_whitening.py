@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     rank: int
 
     @staticmethod
-    def of(path: Path, shape: tuple[int, ...], rank: int) -> "Layout":
+    def of(path: Path, shape: tuple[int, ...], rank: int) -> Layout:
         if len(shape) < 2:
             return Layout(0, 0, False, 0)
         # The squarest split puts a convolution's window and attention's heads where they belong.
@@ -96,12 +96,13 @@ def _whiten(
         return [part.reshape(-1, rank) for part, rank in zip(parts, ranks, strict=True)]
 
     def refreshed() -> Array:
-        new = map(_next_basis, chosen.values(), matrices, unflattened(state.bases), state.energies)
+        old = unflattened(state.bases)
+        new = map(_next_basis, chosen.values(), matrices, old, state.energies, strict=True)
         return jnp.concatenate([basis.ravel() for basis in new])
 
     flat_bases = lax.cond(count % _REFRESH_EVERY == 0, refreshed, lambda: state.bases)
     bases = unflattened(flat_bases)
-    alongs = list(map(Layout.along, chosen.values(), bases, matrices))
+    alongs = list(map(Layout.along, chosen.values(), bases, matrices, strict=True))
     now = [
         part
         for along, matrix in zip(alongs, matrices, strict=True)

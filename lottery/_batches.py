@@ -63,7 +63,7 @@ class Stream:
         return _finite(self.name, self.epoch(0), keep=False)
 
 
-Batches = list[PyTree] | Stream
+type Batches = list[PyTree] | Stream
 
 
 def training_data(data: Any, batch_size: int) -> Arrays | Stream:

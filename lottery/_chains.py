@@ -11,7 +11,7 @@ from jax import Array
 from cocob_optax._trees import Path, PyTree, leaves_by_path, outputs_first, path_name
 from lottery._masks import as_names, check_names, covers
 
-Chain = Sequence[str | Sequence[str]]
+type Chain = Sequence[str | Sequence[str]]
 
 
 class Link(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy import orbax.checkpoint as ocp
 
 from cocob_optax._trees import PyTree, leaves_by_path
 from lottery._placement import is_spread
@@ -14,8 +15,6 @@ from lottery._stores import Saved
 
 def checkpointer(folder: Path, *, alone: bool = False) -> Any:
     """With `alone`, it waits for no other process."""
-    import orbax.checkpoint as ocp
-
     here, options = jax.process_index(), ocp.options.MultiprocessingOptions()
     if alone:
         options = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
@@ -27,8 +26,6 @@ def checkpointer(folder: Path, *, alone: bool = False) -> Any:
 
 def write_arrays(folder: Path, saved: Saved) -> dict[str, list]:
     """Returns each field's paths, in the order of its arrays."""
-    import orbax.checkpoint as ocp
-
     # Numbered, since a leaf's own name may hold characters that Orbax reserves.
     arrays = {
         f"{name}_{i}": array
@@ -40,8 +37,6 @@ def write_arrays(folder: Path, saved: Saved) -> dict[str, list]:
 
 
 def read_arrays(folder: Path, paths: dict[str, list], likes: dict[str, PyTree]) -> Saved:
-    import orbax.checkpoint as ocp
-
     keys = {name: {tuple(p): f"{name}_{i}" for i, p in enumerate(paths[name])} for name in paths}
     how = {key: ocp.RestoreArgs(np.ndarray) for field in keys.values() for key in field.values()}
     spread = {
@@ -59,7 +54,7 @@ def read_arrays(folder: Path, paths: dict[str, list], likes: dict[str, PyTree]) 
             if found[key].shape[: leaf.ndim] == leaf.shape:  # the caller reports any other shape
                 how[key] = ocp.ArrayRestoreArgs(sharding=leaf.sharding)
         arrays = reader.restore(folder / "weights", args=ocp.args.PyTreeRestore(restore_args=how))
-    except (MemoryError, jax.errors.JaxRuntimeError):
+    except MemoryError, jax.errors.JaxRuntimeError:
         raise
     except Exception as error:
         raise ValueError(

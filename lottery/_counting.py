@@ -36,16 +36,16 @@ class Total(NamedTuple):
     low: Array
 
     @staticmethod
-    def of(counts: Array) -> "Total":
+    def of(counts: Array) -> Total:
         return Total((counts // _BASE).astype(jnp.int32), (counts % _BASE).astype(jnp.int32))
 
-    def sum(self) -> "Total":
+    def sum(self) -> Total:
         return _carried(*(part.sum(keepdims=True, dtype=jnp.int32) for part in self))
 
-    def sum_of_earlier(self) -> "Total":
+    def sum_of_earlier(self) -> Total:
         return _carried(*(part.cumsum(dtype=jnp.int32) - part for part in self))
 
-    def minus(self, other: "Total") -> "Total":
+    def minus(self, other: Total) -> Total:
         return _carried(self.high - other.high, self.low - other.low)
 
     def to_float(self) -> Array:
@@ -57,7 +57,7 @@ class Total(NamedTuple):
         high = jnp.minimum(self.high, MAX_LAYER_SIZE // _BASE).astype(jnp.uint32)
         return jnp.where(self.high < 0, 0, high * _BASE + self.low.astype(jnp.uint32))
 
-    def times(self, fraction: Array) -> "Total":
+    def times(self, fraction: Array) -> Total:
         """`round(fraction * self)`, halves to even, by long multiplication with `digits`."""
         own = (self.low, self.high % _BASE, self.high // _BASE)
         columns = [jnp.zeros_like(self.low)] * (_FRACTION_DIGITS + len(own) - 1)

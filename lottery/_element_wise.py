@@ -50,6 +50,6 @@ def is_element_wise(
         both = jax.jit(lambda: [update_sums(inner), update_sums(on_survivors(inner, keep))])
         # A bare compiled call runs at once even when `init` itself is being traced.
         whole, compact = map(np.asarray, both.lower().compile()())
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return bool(abs(whole - compact).max() < 1e-4 * abs(whole).max())

@@ -194,7 +194,7 @@ def _of_optimizer(
     miniature = jax.tree.map(lambda w: np.ones((2,) * w.ndim, np.float32), params)
     try:
         return {_PROBE: np.vstack(jax.jit(probe)(miniature)).tolist(), "on": steps}
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         # It needs the real shapes or a loss to call, as a line search does. Know it by its state.
         state = jax.eval_shape(tx.init, params)
         return {_PROBE: [len(jax.tree.leaves(state))]}

@@ -7,7 +7,7 @@ from cocob_optax._trees import Path
 from lottery._chains import along, input_axis, unit_of_each_input
 from lottery._structures import Tiling
 
-Leaves = dict[Path, Array]
+type Leaves = dict[Path, Array]
 
 
 def split_into_tiles(x: Array, tile: tuple[int, ...]) -> Array:

@@ -26,7 +26,7 @@ class Job:
     def __str__(self) -> str:
         return f"trial {self.trial}, level {self.level}, branch {self.branch}"
 
-    def diverged(self, evidence: str) -> "DivergedError":
+    def diverged(self, evidence: str) -> DivergedError:
         advice = "Look for NaNs in the data, and lower the learning rate if there is one."
         if self.branch in ("reinit", "random_mask"):
             advice = "To go on without this control, choose other controls or control levels."

@@ -28,7 +28,7 @@ def depth(leaf: Any, layer_axis: int | None) -> int:
 
 class Layers:
     def __init__(self, scores: list[Array], masks: list[Array], axes: tuple[int | None, ...]):
-        starts = np.cumsum([0, *map(depth, scores, axes)])
+        starts = np.cumsum([0, *map(depth, scores, axes, strict=True)])
         alike = defaultdict(list)
         for i, (score, axis) in enumerate(zip(scores, axes, strict=True)):
             small = score.size <= _MOST_WEIGHTS_TO_STACK and jax.typeof(score).sharding.mesh.empty

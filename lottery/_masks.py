@@ -19,7 +19,7 @@ from cocob_optax._trees import (
     sharded_like,
 )
 
-Prunable = Callable[[KeyPath, Any], bool]
+type Prunable = Callable[[KeyPath, Any], bool]
 
 _MATRIX_NAMES = {"kernel", "w", "w_i", "w_h"}  # Flax and Haiku
 # Equinox gives these names to embeddings and norm scales too, so their module decides.

@@ -39,7 +39,7 @@ class Round(NamedTuple):
         return jax.random.fold_in(self.key, self.level)
 
 
-Scorer = Callable[[Round], PyTree]
+type Scorer = Callable[[Round], PyTree]
 
 
 def mask_chooser(

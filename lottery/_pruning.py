@@ -155,7 +155,7 @@ def _checked_axis(axis: int | None, path: Path, keep: Array) -> int | None:
 
 
 def _check_scores(findings: Findings, layers: list[str], *, magnitude: bool) -> None:
-    survivors, lowest, highest = findings[:3]
+    survivors, lowest, highest = (np.asarray(found) for found in findings[:3])
     bad = ~np.isfinite(highest) if magnitude else np.isnan(lowest) | np.isnan(highest)
     for index in np.flatnonzero(bad & (survivors > 0)):
         what = "a NaN or infinite weight" if magnitude else "a NaN score"

@@ -34,7 +34,7 @@ class Plan(NamedTuple):
         *,
         pooled: bool,
         magnitude: bool,
-    ) -> "Plan":
+    ) -> Plan:
         leads = {tiling.paths[0] for tiling in tiles} if structure else layer_axes
         ranked = tuple((path, axis) for path, axis in layer_axes.items() if path in leads)
         spared = structure.n if isinstance(structure, NOfM) else None

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+lazy import filelock
 
 from cocob_optax._trees import PyTree
 from lottery._checkpoints import checkpointer, read_arrays, root_cause, write_arrays
@@ -41,8 +42,6 @@ class RunFolder:
     @contextlib.contextmanager
     def writing(self, settings: dict[str, Any], plan: dict[str, Any]) -> Iterator[None]:
         """Starts or resumes a run with these settings, and holds the folder's lock."""
-        import filelock
-
         checkpointer(self.path)  # a missing Orbax should stop the run before it trains
         self.path.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in self.path.iterdir()}

@@ -13,7 +13,8 @@ from cocob_optax._trees import PyTree, sharded_like
 def random_scores(key: Array, params: PyTree) -> PyTree:
     """Independent uniform scores, sharded like the parameters, and the same on any mesh."""
     leaves, structure = jax.tree.flatten(params)
-    return structure.unflatten(map(_uniform_like, jax.random.split(key, len(leaves)), leaves))
+    keys = jax.random.split(key, len(leaves))
+    return structure.unflatten(map(_uniform_like, keys, leaves, strict=True))
 
 
 @jax.jit

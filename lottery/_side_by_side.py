@@ -12,10 +12,10 @@ from cocob_optax._trees import PyTree
 from lottery._placement import on_one_cpu
 
 # A lane is a thread with a default device. None leaves the choice to JAX.
-Lanes = Sequence[Any]
+type Lanes = Sequence[Any]
 # Called now and then by a task, and raises if the task should give up.
-Check = Callable[[], None]
-Task = Callable[[Lanes, Check], None]
+type Check = Callable[[], None]
+type Task = Callable[[Lanes, Check], None]
 
 _MOST_TASKS_IN_A_LEVEL = 4
 

@@ -12,8 +12,8 @@ from lottery._placement import is_spread, mask_template, placed_like, raw
 from lottery._results import Result, Weights
 
 # The fields of `Weights`, each as arrays by path. Keys are stored as their raw data.
-Saved = dict[str, dict[Path, Any]]
-Like = tuple[PyTree, PyTree]  # templates of the parameters and the state
+type Saved = dict[str, dict[Path, Any]]
+type Like = tuple[PyTree, PyTree]  # templates of the parameters and the state
 
 
 class Address(NamedTuple):

@@ -63,7 +63,7 @@ def summary(mask: PyTree, *, layer_axis: PyTree = None) -> Summary:
     if not masks or any(jnp.result_type(keep) != jnp.bool_ for keep in masks.values()):
         raise ValueError("summary takes a mask of boolean arrays, as from full_mask or prune.")
     axes = (None,) * len(masks) if layer_axis is None else layer_axes(layer_axis, mask, masks)
-    counts = jax.device_get(list(map(_count_rows, masks.values(), axes)))
+    counts = jax.device_get(list(map(_count_rows, masks.values(), axes, strict=True)))
     leaves = {}
     for (path, keep), axis, rows in zip(masks.items(), axes, counts, strict=True):
         names = layer_names(path, keep, axis)

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import safetensors.numpy
 
 from cocob_optax._trees import Path, PyTree, leaves_by_path, map_by_path, path_name
 from lottery._files import write_atomically
@@ -23,15 +24,13 @@ from lottery._placement import mask_template, nested, placed_like, raw, template
 
 FORMAT, VERSION = "lottery-ticket", "1"
 
-Arrays = dict[Path, np.ndarray]
+type Arrays = dict[Path, np.ndarray]
 
 
 def save_ticket(
     path: str | os.PathLike, params: PyTree, mask: PyTree, state: PyTree = None
 ) -> None:
     """Writes the surviving weights, the mask and any BatchNorm statistics. Replaces the file."""
-    import safetensors.numpy
-
     masks = matched_masks(params, mask)
     leaves, tensors = [], {}
     for tree, arrays in {"params": params, "state": state}.items():
@@ -113,8 +112,6 @@ def _placed(file: Any, arrays: Arrays, like: PyTree) -> PyTree:
 
 
 def _read(path: str | os.PathLike, tree: str) -> tuple[Arrays, Arrays]:
-    import safetensors
-
     file = FilePath(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"{file} is not a file. Pass one that save_ticket wrote.")

@@ -52,7 +52,7 @@ class Training(NamedTuple):
         batch_size: int,
         steps: int,
         eval_every: int,
-    ) -> "Training":
+    ) -> Training:
         check_count("steps", steps, 1, below=2**31)
         check_count("eval_every", eval_every, 1)
         if not hasattr(optimizer, "update"):

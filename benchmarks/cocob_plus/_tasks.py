@@ -27,7 +27,7 @@ class Task(NamedTuple):
     held_out: Split
     batch_size: int | None  # None is the whole training set
     steps: int
-    pretraining: "Task | None" = None
+    pretraining: Task | None = None
     weight_scale: float = 1.0  # the weights are stored this much smaller than they act
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import safetensors.numpy
 from flax.traverse_util import unflatten_dict
+lazy from huggingface_hub import snapshot_download
 
 
 class Block(nn.Module):
@@ -43,8 +44,6 @@ class GPT2(nn.Module):
 
 
 def download(name: str = "distilbert/distilgpt2") -> Path:
-    from huggingface_hub import snapshot_download
-
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     return Path(snapshot_download(name, allow_patterns=files))
 

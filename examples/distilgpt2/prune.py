@@ -12,6 +12,7 @@ import optax
 import tyro
 from _gpt2 import GPT2, download, load
 from rich.progress import track
+lazy from tokenizers import Tokenizer
 
 import cocob_optax
 import lottery
@@ -92,8 +93,6 @@ def main(
         cocob_alpha: Train with cocob at this alpha, in place of cocob_plus.
         out: A new folder for the ticket files.
     """
-    from tokenizers import Tokenizer
-
     out.mkdir(parents=True)
     folder, corpus = model_folder or download(), load_ptb(data)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

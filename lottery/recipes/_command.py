@@ -4,6 +4,12 @@ import logging
 import sys
 from collections.abc import Sequence
 
+lazy import tyro
+
+lazy from lottery.recipes._export import export
+lazy from lottery.recipes._report import report
+lazy from lottery.recipes._run import run
+
 _EXTRA = {"filelock", "flax", "matplotlib", "orbax", "pooch", "rich", "sklearn", "tyro"}
 
 
@@ -11,12 +17,6 @@ def main(args: Sequence[str] | None = None) -> None:
     # Orbax logs a traceback for each error that it raises, and we report those ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
-        import tyro
-
-        from lottery.recipes._export import export
-        from lottery.recipes._report import report
-        from lottery.recipes._run import run
-
         tyro.extras.subcommand_cli_from_dict(
             {"run": run, "report": report, "export": export},
             prog="lottery",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+lazy from sklearn.datasets import load_digits
 
 from lottery.recipes._arrays import check_alike, to_inputs, to_labels
 from lottery.recipes._cifar import CIFAR_NAMES, PICKLED_CIFAR_NAMES, read_cifar_folder
@@ -38,8 +39,6 @@ class Dataset(NamedTuple):
 
 
 def _load_digits() -> Dataset:
-    from sklearn.datasets import load_digits
-
     pixels, labels = map(np.asarray, load_digits(return_X_y=True))
     images = (pixels / 16).astype(np.float32).reshape(-1, 8, 8, 1)
     # RandomState, unlike Generator, gives the same order in every NumPy version.

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+lazy import pooch
+
 
 class Download(NamedTuple):
     base_url: str
@@ -45,8 +47,6 @@ DOWNLOADS = {
 
 def download(name: str, unpack_into: str | None = None) -> Path:
     """The cache folder that holds the named data set, after fetching whatever it lacks."""
-    import pooch
-
     folder = Path(pooch.os_cache("cocob-optax")) / name
     base_url, md5_by_file = DOWNLOADS[name]
     unpack = pooch.Untar(extract_dir=unpack_into) if unpack_into else None

@@ -23,7 +23,7 @@ class NamedArray(NamedTuple):
 
 
 # Inputs and labels, by split: "train", "test" and perhaps "validation".
-RawSplits = dict[str, tuple[NamedArray, NamedArray]]
+type RawSplits = dict[str, tuple[NamedArray, NamedArray]]
 
 
 def find_folder(root: Path, names: Collection[str]) -> Path | None:

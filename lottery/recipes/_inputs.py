@@ -19,7 +19,7 @@ class Scaling(NamedTuple):
     input_spread: Any
 
     @staticmethod
-    def of(inputs: np.ndarray) -> "Scaling":
+    def of(inputs: np.ndarray) -> Scaling:
         columns = inputs.reshape(-1, inputs.shape[-1])
         mean, spread = (
             x.astype(np.float32) for x in (columns.mean(0, float), columns.std(0, float))

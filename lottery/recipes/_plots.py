@@ -94,7 +94,7 @@ def _curves(runs: list[Run]) -> Figure | None:
                     )
                     settled.extend(values[length // 20 :])
         # The first steps are far worse than the rest, and would flatten what matters.
-        low, high = np.nanmin(settled), np.nanmax(settled)
+        low, high = float(np.nanmin(settled)), float(np.nanmax(settled))
         if low < high < np.inf:
             axes.set_ylim(low - (high - low) / 10, high + (high - low) / 10)
         axes.set(xlabel="step", title=run.name)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+lazy from flax import nnx
 
 import cocob_optax
 from cocob_optax._trees import PyTree
@@ -22,6 +23,7 @@ from lottery._structures import Units
 from lottery._ticket_file import load_ticket, load_ticket_state
 from lottery.recipes._data import Dataset, Examples
 from lottery.recipes._inputs import Scaling, crop_and_flip, spans_zero_to_one, three_splits
+lazy from lottery.recipes._models import Classifier, ResNet20
 
 _MAX_WIDTH = 16
 
@@ -131,8 +133,6 @@ class Recipe:
 
 def get_recipe(name: str) -> Recipe:
     """One of "lenet", "conv2", "conv4", "conv6" or "resnet20"."""
-    from lottery.recipes._models import Classifier, ResNet20
-
     dense = ["dense/0", "dense/1", "output"]
     block = ["blocks/{}/first/conv", "blocks/{}/first/norm", "blocks/{}/second/conv"]
 
@@ -185,7 +185,6 @@ def _as_functions(
     make: Callable[..., Any], scaling: Scaling | None, augment: bool
 ) -> dict[str, Callable]:
     """An NNX module as the pure `init`, `loss` and `forward` that the search takes."""
-    from flax import nnx
 
     def build(rngs: nnx.Rngs) -> nnx.Module:
         model = make(rngs)

@@ -7,6 +7,7 @@ import tyro
 
 from lottery.recipes._runs import read_runs
 from lottery.recipes._tables import results_table, verdict
+lazy from lottery.recipes._plots import save_figures
 
 
 def report(folders: tyro.conf.Positional[list[Path]], out: Path | None = None) -> None:
@@ -17,8 +18,6 @@ def report(folders: tyro.conf.Positional[list[Path]], out: Path | None = None) -
         out: A new or empty folder for the figures. By default they go in the run folder, or for
             several runs in the first one's comparison/.
     """
-    from lottery.recipes._plots import save_figures
-
     if not folders:
         raise ValueError("Name a run folder: lottery report DIR.")
     runs = read_runs(folders)
