@@ -107,35 +107,43 @@ def _step(
     matching_params(leaves_by_path(state.anchor), leaves_by_path(params))
     param_leaves, structure = jax.tree.flatten(params)
     grad_leaves = structure.flatten_up_to(grads)
-    count = state.count
-    columns = {name: structure.flatten_up_to(getattr(state, name)) for name in state._fields[1:]}
-
-    def each_gambler(rule: Callable[[Strategy, Gambler], Array]) -> list[Array]:
-        rows = zip(
-            *columns.values(), param_leaves, grad_leaves, settings, weight_decays, strict=True
-        )
-        return [rule(strategy, Gambler(count, *row)) for row in rows]
-
+    columns = [structure.flatten_up_to(column) for column in state[1:]]
     # Anchoring at the first update, not in `init`, keeps weights that were loaded in between.
-    columns["anchor"] = lax.cond(
-        count == 0, lambda: each_gambler(lambda _, g: g.widen(g.param)), lambda: columns["anchor"]
+    columns[0] = lax.cond(
+        state.count == 0,
+        lambda: [jnp.astype(w, old.dtype) for w, old in zip(param_leaves, columns[0], strict=True)],
+        lambda: columns[0],
     )
+    rows = zip(*columns, param_leaves, grad_leaves, settings, weight_decays, strict=True)
+    played = [_play(strategy, Gambler(state.count, *row)) for row in rows]
+    updates, *arrays = (structure.unflatten(row[i] for row in played) for i in range(len(state)))
+    return updates, BettingState(_next(state.count), *arrays)
 
-    # XLA's CPU compiler copies any buffer that one fusion reads and another overwrites. A chain
-    # of conditionals, always taken, orders the writes so that each is made in place. Elsewhere
-    # the predicate is a constant, which leaves the compiler free to fuse the whole step.
-    taken = lax.platform_dependent(cpu=lambda: count >= 0, default=lambda: jnp.array(True))
+
+# Compiled so that leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=0)
+def _play(strategy: Strategy, gambler: Gambler) -> tuple[Array, ...]:
+    """One leaf's update, and then its part of each field of the state."""
     for name, rule in _RULES.items():
-        taken, columns[name] = lax.cond(
-            taken,
-            lambda rule=rule: (True, each_gambler(rule)),
-            lambda name=name: (False, columns[name]),
-        )
+        gambler = gambler._replace(**{name: rule(strategy, gambler)})
+        # The weights and gradients pass the fence too, since the next rule might read only those.
+        gambler = gambler._replace(**_fence({name: getattr(gambler, name) for name in _FENCED}))
+    bet = strategy.fraction(gambler._replace(count=_next(gambler.count))) * gambler.wealth
+    update = (gambler.anchor - gambler.widen(gambler.param) + bet).astype(gambler.param.dtype)
+    return update, *(getattr(gambler, name) for name in BettingState._fields[1:])
 
-    count = jnp.asarray(optax.safe_increment(count))
-    new_state = BettingState(count, *map(structure.unflatten, columns.values()))
-    # The updates end the chain, since the caller writes them over parameters that it reads.
-    return structure.unflatten([jnp.where(taken, u, 0) for u in each_gambler(_update)]), new_state
+
+def _fence(arrays: PyTree) -> PyTree:
+    """Orders the writes, so that each is made in place.
+
+    XLA's CPU compiler copies any buffer that one fusion reads and another overwrites. Other
+    devices are left free to fuse the whole step.
+    """
+    return lax.platform_dependent(arrays, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def _next(count: Array) -> Array:
+    return jnp.asarray(optax.safe_increment(count))
 
 
 def _toss(strategy: Strategy, gambler: Gambler) -> tuple[Array, Array]:
@@ -175,8 +183,4 @@ _RULES: dict[str, Callable[[Strategy, Gambler], Array]] = {
     "abs_coin_sum": _next_abs_coin_sum,
     "scale": lambda strategy, gambler: strategy.next_scale(gambler),
 }
-
-
-def _update(strategy: Strategy, gambler: Gambler) -> Array:
-    bet = strategy.fraction(gambler) * gambler.wealth
-    return (gambler.anchor - gambler.widen(gambler.param) + bet).astype(gambler.param.dtype)
+_FENCED = (*_RULES, "param", "raw_grad")

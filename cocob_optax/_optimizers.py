@@ -25,7 +25,8 @@ def _lose_at_most_the_bet(gambler: Gambler, winnings: Array, at_risk: Array, _: 
 
 
 _BOUNDED = Strategy(
-    next_scale=lambda g: jnp.full_like(g.scale, g.widen(g.setting)),
+    # A constant alone would come out replicated on a mesh with automatic axes.
+    next_scale=lambda g: 0 * g.scale + jnp.full_like(g.scale, g.widen(g.setting)),
     fraction=lambda g: jnp.tanh(g.coin_sum / (g.abs_coin_sum + 2)),
     settle=_lose_at_most_the_bet,
 )
