@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from lottery.recipes._convolution import convolve
+
 _GLOROT = nnx.initializers.variance_scaling(1.0, "fan_avg", "normal")
 
 
@@ -26,9 +28,7 @@ class Classifier(nnx.Module):
         units: Sequence[int],
     ) -> None:
         channels = [shape[-1], *(_scaled(n, width) for n in filters for _ in range(2))]
-        self.conv = nnx.List(
-            [_conv(a, b, rngs, use_bias=True) for a, b in itertools.pairwise(channels)]
-        )
+        self.conv = nnx.List([_conv(a, b, rngs) for a, b in itertools.pairwise(channels)])
         if filters:
             _check_images(shape, least=2 ** len(filters))
             shape = (shape[0] >> len(filters), shape[1] >> len(filters), channels[-1])
@@ -81,18 +81,18 @@ class _NormedConv(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, rngs: nnx.Rngs, *, size: int = 3, stride: int = 1
     ) -> None:
-        self.conv = _conv(inputs, outputs, rngs, size=size, stride=stride, use_bias=False)
+        self.conv = nnx.Conv(
+            inputs, outputs, (size, size), stride, use_bias=False, kernel_init=_GLOROT, rngs=rngs
+        )
         self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)
 
     def __call__(self, x: Array, training: bool) -> Array:
         return self.norm(self.conv(x), use_running_average=not training)
 
 
-def _conv(
-    inputs: int, outputs: int, rngs: nnx.Rngs, *, use_bias: bool, size: int = 3, stride: int = 1
-) -> nnx.Conv:
+def _conv(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Conv:
     return nnx.Conv(
-        inputs, outputs, (size, size), stride, use_bias=use_bias, kernel_init=_GLOROT, rngs=rngs
+        inputs, outputs, (3, 3), kernel_init=_GLOROT, conv_general_dilated=convolve, rngs=rngs
     )
 
 
