@@ -14,6 +14,7 @@ from lottery._summary import summary
 # search makes the same choices.
 _SECONDS_A_STATE_BYTE = 0.08e-9
 _SECONDS_A_SURVIVOR = 6e-9
+_SECONDS_A_WEIGHT = 0.5e-9  # to spread the updates out again
 _COMPILE_SECONDS_A_LEAF = 0.5
 
 
@@ -27,6 +28,7 @@ def compaction_rule(
         state_bytes = sum(x.size * x.dtype.itemsize for x in state)
         dead_bytes = state_bytes * (counts.total - counts.kept) / optax.tree.size(params)
         saved = dead_bytes * _SECONDS_A_STATE_BYTE - counts.kept * _SECONDS_A_SURVIVOR
+        saved -= counts.total * _SECONDS_A_WEIGHT
         cost = _COMPILE_SECONDS_A_LEAF * len(jax.tree.leaves(params))
         if steps * saved <= cost or not on_one_cpu(params):
             return False

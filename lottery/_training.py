@@ -152,7 +152,7 @@ def compiled_training(training: Training, mask: PyTree) -> Callable[[Job], Train
             return functools.reduce(lambda c, batch: one_step(c, batch, key), batches, carry)
         rows = np.stack(list(batches))
         if not loops_are_slow:
-            # XLA's CPU backend runs a convolution's gradient 30 times slower inside a loop.
+            # XLA's CPU backend runs a convolution's gradient 10 to 50 times slower inside a loop.
             program = str(indexed_step.trace(carry, data, rows[0], key).jaxpr)
             loops_are_slow.append(on_cpu(carry.params) and "conv_general_dilated" in program)
         if loops_are_slow[0]:

@@ -91,6 +91,7 @@ def test_the_search_compacts_only_long_sparse_levels():
         return _compaction.compaction_rule(optimizer, steps)(params, mask)
 
     assert pays(0.05, 50_000)
+    assert not pays(0.05, 50_000, optax.adam(1e-3))  # measured as no faster
     assert not (pays(0.05, 100) or pays(0.8, 50_000) or pays(0.05, 50_000, co.cocob_plus()))
 
 
