@@ -44,14 +44,18 @@ def stepper(tx: optax.GradientTransformation, params: list, where: str) -> tuple
             x = x + jnp.tanh(x @ w)
         return jnp.mean(x**2)
 
-    def in_scan(carry: tuple, grads: list) -> tuple:
-        return jax.lax.scan(lambda c, _: (alone(c, grads), None), carry, length=2)[0]
+    def training(carry: tuple, x: jax.Array) -> tuple:
+        return alone(carry, jax.grad(loss)(carry[0], x))
+
+    # Whole steps, since XLA would hoist the work on a fixed gradient out of the loop.
+    def in_scan(carry: tuple, x: jax.Array) -> tuple:
+        return jax.lax.scan(lambda c, _: (training(c, x), None), carry, length=2)[0]
 
     carry = params, tx.init(params)
-    if where == "in a training step":
-        batch = jax.random.normal(jax.random.key(0), (8, len(params[0])))
-        return repeated(lambda c, x: alone(c, jax.grad(loss)(c[0], x)), carry, batch)
-    return repeated(alone if where == "alone" else in_scan, carry, jax.tree.map(jnp.sin, params))
+    if where == "alone":
+        return repeated(alone, carry, jax.tree.map(jnp.sin, params))
+    batch = jax.random.normal(jax.random.key(0), (8, len(params[0])))
+    return repeated(in_scan if where == "in scan" else training, carry, batch)
 
 
 def compare(model: str, leaves: int, side: int, where: str) -> None:
