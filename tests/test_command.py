@@ -143,3 +143,10 @@ def test_the_library_needs_no_extras_and_the_command_says_what_to_install():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 1
     assert "[recipes]" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_importing_loads_no_heavy_library():
+    script = "import sys, lottery.recipes._run; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "lottery._checkpoints" in loaded
+    assert not {"flax", "matplotlib", "orbax", "pooch", "safetensors", "sklearn"} & set(loaded)
