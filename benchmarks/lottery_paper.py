@@ -14,8 +14,9 @@ _LENET = "lenet --steps 20000 --rounds 10 --layer-fractions dense 0.325 output 0
 _TRIALS = "--trials 3 --controls reinit random_mask --control-levels 4 8 10"
 # A round removes as much as three of the paper's.
 _CONV4 = (
-    "conv4 --optimizer adam --rounds 5 --control-levels 2 4 5 "
-    "--layer-fractions conv 0.271 dense 0.488 output 0.271 --trials 3"
+    "conv4 --optimizer adam --learning-rate 1e-3 --width 0.25 --steps 2000 --eval-every 250 "
+    "--rounds 5 --trials 2 --control-levels 2 4 5 "
+    "--layer-fractions conv 0.271 dense 0.488 output 0.271"
 )
 RUNS = {
     "headline": "lenet --optimizer cocob --rounds 8",
@@ -24,8 +25,7 @@ RUNS = {
     "cocob_plus": f"{_LENET} --rounds 12 --trials 3 --optimizer cocob_plus --controls",
     "one-shot": f"{_LENET} --optimizer adam --method one_shot --controls",
     "continued": f"{_LENET} --optimizer adam --method continue --controls",
-    "conv4-reduced": f"{_CONV4} --width 0.25 --learning-rate 1e-3 --steps 2000 --eval-every 250",
-    "conv4": _CONV4,  # needs a GPU
+    "conv4-reduced": _CONV4,
 }
 
 
