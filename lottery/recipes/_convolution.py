@@ -35,7 +35,7 @@ def _kernel_gradient(images: Array, cotangent: Array) -> Array:
     """All nine taps as one matrix product: three shifts down against three shifts across."""
     n, height, width, channels = images.shape
 
-    def add_chunk(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_chunk(total: Array, chunk: tuple[Array, ...]) -> tuple[Array, None]:
         rows = jnp.pad(chunk[0], ((0, 0), (1, 1), (0, 0), (0, 0)))
         columns = jnp.pad(chunk[1], ((0, 0), (0, 0), (1, 1), (0, 0)))
         rows = jnp.concatenate([rows[:, i : i + height] for i in (0, 1, 2)], axis=-1)
